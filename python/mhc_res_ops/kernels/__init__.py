@@ -1,0 +1,1 @@
+"""Triton kernels, one source for Ascend and NVIDIA. Importing any of them needs a Triton."""

@@ -1,0 +1,73 @@
+"""Registration of the ops with torch.library, and their autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..backends import takes_reference
+
+_library = torch.library.Library("mhc_res_ops", "DEF")
+
+Function = Callable[..., Any]
+
+
+def operator(fake: Function) -> Callable[[Function], Any]:
+    """Turn the function `_name` into the op mhc_res_ops::name, whose results `fake` describes.
+
+    This does the work of torch.library.custom_op without its wrappers, which cost more than a small kernel takes.
+    """
+
+    def register(function: Function) -> Any:
+        name = function.__name__.removeprefix("_")
+        _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mhc_res_ops::{name}", fake, lib=_library)
+        return getattr(torch.ops.mhc_res_ops, name).default
+
+    return register
+
+
+def _pull_back(reference: Function, inputs: list[Any], grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """The gradients of `reference(*inputs)`, with None for each input that is not a floating tensor."""
+    floating = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_floating_point()}
+    given = {i: grad for i, grad in enumerate(grads) if grad is not None}
+
+    def used_outputs(variables: dict[int, Tensor]) -> dict[int, Tensor]:
+        outputs = reference(*(variables.get(i, x) for i, x in enumerate(inputs)))
+        return {i: outputs[i] if isinstance(outputs, tuple) else outputs for i in given}
+
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        (results,) = torch.func.vjp(used_outputs, floating)[1](given)
+    return [results.get(i) for i in range(len(inputs))]
+
+
+def differentiate(op: Any, reference: Function, kernel_backward: Function, tensors: int) -> None:
+    """Give a backward to `op`, whose arguments are `tensors` tensors, then its options, then the backend.
+
+    Only the inputs are saved. The reference backend differentiates `reference(*tensors, *options)`. The others call
+    `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradients.
+    An output that the loss does not use has the gradient None.
+    """
+    kernel_backward = once_differentiable(kernel_backward)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[:tensors])
+        ctx.options, ctx.backend = inputs[tensors:-1], inputs[-1]
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs = [*ctx.saved_tensors, *ctx.options]
+        if all(grad is None for grad in grads):
+            results = []
+        elif takes_reference(ctx.backend, inputs[0].device):
+            results = _pull_back(reference, inputs, grads)
+        else:
+            results = kernel_backward(ctx, *grads, *inputs)
+        return tuple(
+            results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
+        )
+
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)

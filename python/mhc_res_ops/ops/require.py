@@ -1,0 +1,24 @@
+"""Argument checks. Each error names the argument, what it got and what is allowed."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, beside: Tensor | None = None) -> None:
+    """`value` is a dense tensor of one of `dtypes`, on the same device as `beside`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise TypeError(f"{name} must have dtype {allowed}, got {value.dtype}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must have layout torch.strided, got {value.layout}")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name} must be on {beside.device} like the first argument, got {value.device}")
+
+
+def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
+    """The error to raise for a tensor whose shape is not `allowed`."""
+    return ValueError(f"{name} must have shape {allowed}, got {list(value.shape)}")

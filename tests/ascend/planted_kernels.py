@@ -1,0 +1,30 @@
+"""Kernels with one fault each, to show that the compile gate sees it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double(x, out, tiles, BLOCK: tl.constexpr):
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        at = tile * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.exp(tl.load(x + at)))
+
+
+@triton.jit
+def gather(x, out, tiles, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + tl.load(out + at).to(tl.int32)))
+
+
+@triton.jit
+def wide_arithmetic(x, out, tiles, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    wide = tl.load(x + at).to(tl.int64)
+    tl.store(out + at, (wide * wide + tiles).to(tl.float32))
+
+
+@triton.jit
+def one_by_one(x, out, tiles, BLOCK: tl.constexpr):
+    for i in range(tiles):
+        tl.store(out + i, tl.load(x + i) * 2)

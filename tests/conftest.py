@@ -1,0 +1,42 @@
+"""Tests use the NPU or GPU if there is one; otherwise the kernels run in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import mhc_res_ops
+from support import DEVICE
+
+ACCELERATED = DEVICE.type != "cpu"
+HAS_ASCENDC = DEVICE.type == "npu" and importlib.util.find_spec("mhc_res_ops._ascendc") is not None
+
+if not ACCELERATED:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    torch.manual_seed(0)
+    if item.get_closest_marker("accelerator") and not ACCELERATED:
+        pytest.skip("needs an NPU or a GPU")
+
+
+@pytest.fixture(params=["reference", "triton", *["ascendc"] * HAS_ASCENDC])
+def backend(request):
+    """Runs the test once on each backend."""
+    with mhc_res_ops.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["triton", *["ascendc"] * HAS_ASCENDC])
+def kernels(request):
+    """Runs the test once on each backend that has kernels."""
+    with mhc_res_ops.backend(request.param):
+        yield request.param

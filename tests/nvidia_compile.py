@@ -1,0 +1,31 @@
+"""Compiles the workloads' kernels for an H100 without one. Run by test_nvidia_compile.py, outside the interpreter."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import workloads
+from mhc_res_ops.cli.entries import ENTRIES
+from recording import record
+
+H100 = GPUTarget("cuda", 90, 32)
+MULTIPROCESSORS = 132
+SHARED_MEMORY = 227 * 1024
+
+
+def compile_sample(entry):
+    with record(H100, MULTIPROCESSORS) as launches:
+        workloads.train_sample(entry, 129, torch.bfloat16)
+    assert launches
+    for launch in launches.values():
+        kernel = triton.compile(launch.source, H100, launch.options)
+        assert kernel.metadata.shared <= SHARED_MEMORY, launch
+        assert "atom." not in kernel.asm["ptx"], launch
+
+
+if __name__ == "__main__":
+    entry = ENTRIES[sys.argv[1]]
+    compile_sample(entry)
+    workloads.assert_token_count_is_no_compile_key(entry, H100, MULTIPROCESSORS)

@@ -1,0 +1,53 @@
+"""What the op tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, rounding
+
+ROOT = Path(__file__).parent.parent
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def assert_accurate(entry, arguments, **options):
+    """Values and gradients are within the op's tolerance of float64, plus one rounding to their dtype."""
+    measured = errors(
+        lambda *xs: entry.function(*xs, **options), lambda *xs: entry.reference(*xs, **options), arguments, DEVICE
+    )
+    for what, group, limit in zip(("output", "gradient"), measured, entry.tolerance, strict=True):
+        for index, (error, dtype) in enumerate(group):
+            assert error <= limit + rounding(dtype), f"{what} {index}"
+
+
+def on_device(*arguments):
+    return placed(arguments, DEVICE)
+
+
+def forward_backward(function, arguments, each_grad=lambda grad: grad):
+    """All outputs, then all gradients, under seeded output gradients."""
+    outputs = as_tuple(function(*arguments))
+    return [*outputs, *gradients(outputs, arguments, [each_grad(grad) for grad in random_grads(outputs)])]
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def need_memory(gigabytes):
+    if torch.get_device_module(DEVICE).mem_get_info()[0] < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB of device memory")
+
+
+def python(*arguments, **environment):
+    """Run a fresh interpreter on the source tree."""
+    path = os.pathsep.join([str(ROOT / "python"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)

@@ -1,0 +1,53 @@
+"""Public calls at real and awkward sizes, from which the compile checks record the kernels to compile.
+
+Nothing runs, so the tensors are never touched and take no memory.
+"""
+
+import collections
+
+import torch
+
+import mhc_res_ops as ops
+from recording import record
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def empty(*shape, dtype=F32):
+    return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+
+def train(op, *args, **options):
+    """Forward, then backward from every output to every input."""
+    outputs = op(*args, **options)
+    outputs = [y for y in (outputs if isinstance(outputs, tuple) else (outputs,)) if y.requires_grad]
+    inputs = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
+    torch.autograd.grad(outputs, inputs, [torch.empty_like(y) for y in outputs])
+
+
+def train_sample(entry, tokens, dtype):
+    with torch.device("meta"):
+        sample = entry.sample(tokens, dtype)
+    train(entry.function, *[empty(*x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in sample])
+
+
+def assert_token_count_is_no_compile_key(entry, target, cores):
+    with record(target, cores) as launches:
+        for tokens in (1, 2, 3, 16, 37, 256, 1000, 1001, 8192, 8193):
+            train_sample(entry, tokens, BF16)
+        warm = set(launches)
+        for tokens in (1, 7, 48, 129, 786, 896, 4097, 70001, 131072):
+            train_sample(entry, tokens, BF16)
+    assert [str(launch) for key, launch in launches.items() if key not in warm] == []
+    assert max(collections.Counter(launch.name for launch in launches.values()).values()) <= 6
+
+
+def mhc_res():
+    for n, dtype in (1, F32), (3, F16), (4, BF16), (4, F32), (8, BF16), (16, BF16), (16, F32):
+        train(ops.mhc_res, empty(2 * n, 4096, 4096, dtype=dtype), empty(n, n))
+    train(ops.mhc_res, empty(4 * 70001, 1, 37, dtype=BF16), empty(4, 4, dtype=BF16))
+    train(ops.mhc_res, empty(8, 100, 2000, dtype=BF16)[:, :, 1:1002], empty(4, 4).T)
+    train(ops.mhc_res, empty(4, 2**16 + 1, 2**15, dtype=BF16), empty(4, 4))
+
+
+WORKLOADS = [mhc_res]

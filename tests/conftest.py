@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import mhc_res_ops
 from support import DEVICE
@@ -15,9 +15,25 @@ HAS_ASCENDC = DEVICE.type == "npu" and importlib.util.find_spec("mhc_res_ops._as
 
 if not ACCELERATED:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def call_device_function(self, *args, patch_and_call=InterpretedFunction.__call__, **kwargs):
+        """The interpreter patches triton.language anew at each call, which takes most of its time. Only Triton's own
+        functions need that: ours see the module that was patched at the launch."""
+        if self.fn.__module__.startswith("mhc_res_ops"):
+            return self.rewrite()(*args, **kwargs)
+        return patch_and_call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call_device_function
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

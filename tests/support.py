@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mhc_res_ops.backends import installed_triton
 from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, rounding
 
 ROOT = Path(__file__).parent.parent
@@ -39,6 +40,11 @@ def forward_backward(function, arguments, each_grad=lambda grad: grad):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def many(count):
+    """`count` items, or fewer in triton-ascend's interpreter, whose tiles are small. The compile gate checks its grids."""
+    return 1300 if DEVICE.type == "cpu" and installed_triton() == "npu" else count
 
 
 def need_memory(gigabytes):

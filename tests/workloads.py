@@ -50,4 +50,40 @@ def mhc_res():
     train(ops.mhc_res, empty(4, 2**16 + 1, 2**15, dtype=BF16), empty(4, 4))
 
 
-WORKLOADS = [mhc_res]
+def split_sinkhorn():
+    for n in range(1, 9):
+        width = (2 + n) * n
+        train(ops.hc_split_sinkhorn, empty(70001, width), empty(3), empty(width), n)
+    for dtype, convention in (F32, "mindspeed"), (BF16, "deepseek"), (F16, "mindspeed"):
+        parameters = empty(3, dtype=dtype), empty(24, dtype=dtype)
+        train(ops.hc_split_sinkhorn, empty(262144, 24, dtype=dtype), *parameters, convention=convention)
+
+
+def sinkhorn():
+    for shape in (
+        (70001, 4, 4),
+        (9, 1, 1),
+        (9, 5, 3),
+        (9, 8, 8),
+        (4096, 16, 16),
+        (9, 9, 33),
+        (1024, 64, 64),
+        (2, 256, 256),
+    ):
+        train(ops.sinkhorn, empty(*shape))
+    for shape in (70001, 4, 4), (9, 200, 3), (9, 100, 130):
+        train(ops.sinkhorn, empty(*shape, dtype=BF16), 1000)
+
+
+def hash_topk():
+    for experts, k, shared, dtype, integer in [
+        (256, 6, 1, F32, torch.int32),
+        (384, 6, 0, BF16, torch.int64),
+        (5, 1, 0, F16, torch.int32),
+        (1001, 60, 4, F32, torch.int64),
+    ]:
+        tables = empty(131072, dtype=integer), empty(129280, k, dtype=integer)
+        train(ops.hash_topk, empty(131072, experts, dtype=dtype), *tables, shared)
+
+
+WORKLOADS = [mhc_res, split_sinkhorn, sinkhorn, hash_topk]

@@ -2,6 +2,18 @@
 
 from . import reference
 from .backends import backend
+from .ops.hash_topk import check_routing_table, hash_topk
 from .ops.mhc_res import mhc_res, mhc_res_einsum
+from .ops.sinkhorn import sinkhorn
+from .ops.split_sinkhorn import hc_split_sinkhorn
 
-__all__ = ["backend", "mhc_res", "mhc_res_einsum", "reference"]
+__all__ = [
+    "backend",
+    "check_routing_table",
+    "hash_topk",
+    "hc_split_sinkhorn",
+    "mhc_res",
+    "mhc_res_einsum",
+    "reference",
+    "sinkhorn",
+]

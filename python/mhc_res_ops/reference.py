@@ -16,3 +16,60 @@ def mhc_res(x: Tensor, h_res: Tensor) -> Tensor:
     streams = _wide(x).unflatten(0, (-1, len(h_res))).flatten(2)
     with torch.autocast(x.device.type, enabled=False):
         return (h_res.to(streams.dtype).T @ streams).reshape(x.shape).to(x.dtype)
+
+
+def hc_split_sinkhorn(
+    mixes: Tensor,
+    hc_scale: Tensor,
+    hc_base: Tensor,
+    hc_mult: int = 4,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    *,
+    convention: str = "deepseek",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split each token's mixes into two gates and a matrix, and make the matrix doubly stochastic."""
+    n, wide = hc_mult, _wide(mixes)
+    parts, bases = wide.split([n, n, n * n], -1), hc_base.to(wide.dtype).split([n, n, n * n])
+    pre, post, logits = (x * scale + base for x, scale, base in zip(parts, hc_scale.to(wide.dtype), bases, strict=True))
+    logits = logits.unflatten(-1, (n, n))
+    if convention == "deepseek":
+        comb = logits.softmax(-1) + eps
+    else:
+        comb = (logits - logits.amax(-1, keepdim=True)).exp()
+        comb = comb / (comb.sum(-1, keepdim=True) + eps)
+    for dim in [-2] + [-1, -2] * (sinkhorn_iters - 1):
+        comb = comb / (comb.sum(dim, keepdim=True) + eps)
+    pre, post, comb = (x.to(mixes.dtype).contiguous() for x in (pre.sigmoid() + eps, 2 * post.sigmoid(), comb))
+    return pre, post, comb
+
+
+def sinkhorn(log_alpha: Tensor, iters: int = 20) -> Tensor:
+    """Normalise columns, then rows, `iters` times in the log domain."""
+    x = _wide(log_alpha)
+    for _ in range(iters):
+        x = x.log_softmax(-2).log_softmax(-1)
+    return x.exp().to(log_alpha.dtype).contiguous()
+
+
+def hash_topk(
+    router_logits: Tensor,
+    input_ids: Tensor,
+    tid2eid: Tensor,
+    num_fused_shared_experts: int = 0,
+    routed_scaling_factor: float = 1.0,
+    scoring_func: str = "sqrtsoftplus",
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts come from a table; their weights are sqrt(softplus(logit)), normalised."""
+    tokens, experts = router_logits.shape
+    known = (input_ids >= 0) & (input_ids < len(tid2eid))
+    ids = tid2eid[input_ids.where(known, 0)]
+    exists = (ids >= 0) & (ids < experts)
+    ids, routed = ids.where(exists, 0), (known & exists.all(-1))[:, None]
+    logits = _wide(router_logits).gather(1, ids.long()).where(routed, 0)
+    # Softplus underflows long before its logarithm does, which below -40 is the logit itself.
+    log_softplus = torch.nn.functional.softplus(logits.clamp(min=-40), threshold=40).log().where(logits > -40, logits)
+    weights = (log_softplus / 2).softmax(-1).where(routed, torch.nan)
+    shared = torch.arange(experts, experts + num_fused_shared_experts, device=ids.device).expand(tokens, -1)
+    weights = torch.cat([weights, weights.new_full(shared.shape, 1 / routed_scaling_factor)], 1)
+    return weights.where(input_ids[:, None] >= 0, 0), torch.cat([ids.int(), shared.int()], 1)

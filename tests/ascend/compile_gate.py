@@ -21,13 +21,14 @@ from triton.backends.compiler import GPUTarget
 # Vector cores of the chips, by the compiler's names for 910B, 910C and 950.
 CHIPS = {"Ascend910B1": 48, "Ascend910_9382": 48, "Ascend950PR_9579": 56}
 MAX_GRID = 65535
+SECONDS = 40  # the memory planner can search without end
 
 # Threads of the compiler interleave these messages, so they are matched in pieces.
 _MISSING_BISHENG = re.compile(
     r"BiShengLIR|External hivmc run fails|Failed to run BiShengIR (regbase )?pipeline|BiSheng compiler"
     r"|Cannot find|failed to execute|^(\[ERROR\] )+$"
 )
-_GATHERED = re.compile("DiscreteMemAccess|ExtractedLoadOrStore|indirect_(load|store)")
+_GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)")
 _SCALAR = {
     "scalar read": re.compile(r"memref\.load\b.*address_space<gm>"),
     "scalar write": re.compile(r"memref\.store\b.*address_space<gm>"),
@@ -59,9 +60,8 @@ def compile_for(chip, launch):
         version.write_text("version=9.3.0\n")
 
         def run_compiler(command, environment, *_, **__):
-            done = subprocess.run(
-                [*command, f"--save-temps={work}"], env=environment, cwd=work, capture_output=True, text=True
-            )
+            command = [*command, f"--save-temps={work}"]
+            done = subprocess.run(command, env=environment, cwd=work, capture_output=True, text=True, timeout=SECONDS)
             raise _Finished(done.stdout + done.stderr)
 
         cube_cores = CHIPS[chip] // 2

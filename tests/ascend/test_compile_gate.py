@@ -15,10 +15,16 @@ from recording import record
 from workloads import WORKLOADS, assert_token_count_is_no_compile_key
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
+SCALES = "the three scales are read once, before the loop over tokens"
+TABLE = "each token's id is read from the buffer to address its table row, which is then copied whole"
 
 # The scalar work that each kernel may keep, and why.
 SCALAR_WORK = {
     "mix_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
+    "split_sinkhorn_kernel": {"scalar read": SCALES},
+    "split_sinkhorn_backward_kernel": {"scalar read": SCALES},
+    "hash_topk_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
+    "hash_topk_backward_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
 }
 
 

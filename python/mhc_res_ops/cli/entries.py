@@ -51,6 +51,40 @@ def _mhc_res_known() -> tuple[Arguments, int, Tensor]:
     return (streams, torch.eye(4).roll(1, 1)), 0, streams.roll(1, 0)
 
 
+def _split_sinkhorn_sample(tokens: int, dtype: torch.dtype, n: int = 4, std: float = 4.0) -> Arguments:
+    width = (2 + n) * n
+    return (std * torch.randn(tokens, width)).to(dtype), 0.9 + 0.2 * torch.rand(3), torch.randn(width), n
+
+
+def _split_sinkhorn_known() -> tuple[Arguments, int, Tensor]:
+    """A column far below the others comes back, where a softmax without eps would lose it."""
+    mixes = torch.zeros(3, 24)
+    mixes[:, 8::4] = -200
+    return (mixes, torch.ones(3), torch.zeros(24)), 2, torch.full((3, 4, 4), 0.25)
+
+
+def _sinkhorn_sample(tokens: int, dtype: torch.dtype, rows: int = 4, columns: int = 3, std: float = 4.0) -> Arguments:
+    return ((std * torch.randn(tokens, rows, columns)).to(dtype),)
+
+
+def _sinkhorn_known() -> tuple[Arguments, int, Tensor]:
+    """Scaling keeps the cross ratio of a 2 x 2 matrix, here 4."""
+    return (torch.tensor([[8.0, 1], [6, 3]]).log(),), 0, torch.tensor([[2.0, 1], [1, 2]]) / 3
+
+
+def _hash_topk_sample(
+    tokens: int, dtype: torch.dtype, experts: int = 256, k: int = 6, vocabulary: int = 1000, std: float = 4.0
+) -> Arguments:
+    table = torch.randint(experts, (vocabulary, k), dtype=torch.int32)
+    return (std * torch.randn(tokens, experts)).to(dtype), torch.randint(vocabulary, (tokens,)), table, 1, 1.5
+
+
+def _hash_topk_known() -> tuple[Arguments, int, Tensor]:
+    """log(1 + exp(x)) would be 0 for all of these."""
+    arguments = torch.tensor([[-20.0, -18, -22, -20, -20, -20]]), torch.tensor([0]), torch.arange(6)[None]
+    return arguments, 0, torch.tensor([[0.14112, 0.383604, 0.051915, 0.14112, 0.14112, 0.14112]])
+
+
 ENTRIES = {
     entry.name: entry
     for entry in (
@@ -61,6 +95,28 @@ ENTRIES = {
             tolerance=(1e-6, 1e-5),
             timed={"tokens": 4096, "dtype": torch.bfloat16, "width": 4096},
             has_ascendc=True,
+        ),
+        Entry(
+            "hc_split_sinkhorn",
+            _split_sinkhorn_sample,
+            _split_sinkhorn_known,
+            tolerance=(2e-5, 3e-4),
+            timed={"tokens": 262144, "dtype": torch.float32},
+        ),
+        Entry(
+            "sinkhorn",
+            _sinkhorn_sample,
+            _sinkhorn_known,
+            tolerance=(1e-4, 1e-3),
+            timed={"tokens": 1024, "dtype": torch.float32, "rows": 64, "columns": 64},
+        ),
+        Entry(
+            "hash_topk",
+            _hash_topk_sample,
+            _hash_topk_known,
+            tolerance=(2e-5, 3e-4),
+            timed={"tokens": 131072, "dtype": torch.float32, "vocabulary": 129280},
+            bytes_read=lambda logits, ids, table, *_: ids.nbytes + len(ids) * table.shape[1] * (4 + logits.itemsize),
         ),
     )
 }

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .platform import ASCEND, cdiv, ceil_pow2, floor_pow2, launch, per_chip, programs
-from .primitives import dot, load_scalar, store
+from .primitives import dot, load_scalar, stack, store
 
 
 class Tiling(NamedTuple):
@@ -95,18 +95,6 @@ def _store_mixed(
         store(out + t * size, total, mask)
 
 
-@triton.jit
-def _stack(streams: tl.tuple, PADDED: tl.constexpr, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1) -> tl.tensor:
-    """Streams FIRST, FIRST + STEP, ... side by side on new trailing axes, padded with zeros."""
-    if STEP < PADDED:
-        stacked = tl.join(_stack(streams, PADDED, FIRST, 2 * STEP), _stack(streams, PADDED, FIRST + STEP, 2 * STEP))
-    elif len(streams) > FIRST:
-        stacked = streams[FIRST]
-    else:
-        stacked = tl.zeros_like(streams[0])
-    return stacked
-
-
 @triton.jit(do_not_specialize=["tiles", "items", "h_stride_r", "h_stride_t"], do_not_specialize_on_alignment=["rows"])
 def mix_kernel(
     x: tl.tensor,
@@ -179,8 +167,8 @@ def gradients_kernel(
         else:
             xs = _load_streams(at_x, x_stream_stride, mask, N)
             grads = _load_streams(at_grad, grad_stream_stride, mask, N)
-            left = _stack(xs, PADDED).reshape(BLOCK // PIECES, SIDE).T
-            right = _stack(grads, PADDED).reshape(BLOCK // PIECES, SIDE)
+            left = stack(xs).reshape(BLOCK // PIECES, SIDE).T
+            right = stack(grads).reshape(BLOCK // PIECES, SIDE)
         products = dot(left, right, products)
         if grad_x is not None:
             _store_mixed(grads, h, h_stride_t, h_stride_r, grad_x, place, mask, rows, length)

@@ -1,9 +1,14 @@
 """What differs by chip inside a kernel: small operations with one meaning and the best form for each target."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from .platform import ASCEND, INTERPRETED
+
+_NVIDIA = tl.constexpr(not ASCEND and not INTERPRETED)
+LOG_E = tl.constexpr(math.log2(math.e) if _NVIDIA else 1.0)
 
 # A loop of fixed length. NVIDIA needs it unrolled to keep values in registers; Ascend would hold every step's tiles in
 # its Unified Buffer at once.
@@ -45,3 +50,81 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
     return total
+
+
+@triton.constexpr_function
+def padded(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << (n - 1).bit_length()
+
+
+@triton.jit
+def _join(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    if STEP < len(values):
+        joined = tl.join(_join(values, FIRST, 2 * STEP), _join(values, FIRST + STEP, 2 * STEP))
+    elif FIRST < len(values):
+        joined = values[FIRST]
+    else:
+        joined = tl.zeros_like(values[0])
+    return joined
+
+
+@triton.jit
+def stack(values: tl.tuple) -> tl.tensor:
+    """[values of one tensor, tensors], padded with zeros to a power of two. On NVIDIA this only renames registers."""
+    return _join(values, 0, 1).reshape(values[0].numel, padded(len(values)))
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """One instruction on both chips; to pass over NaN, as tl.maximum does by default, takes Ascend seven."""
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The maximum along an axis, which is kept."""
+    if ASCEND:
+        top = tl.max(x, AXIS, keep_dims=True, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        top = tl.max(x, AXIS, keep_dims=True)
+    return top
+
+
+@triton.jit
+def _special_function(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """One instruction of NVIDIA's special function unit, good to two units in the last place."""
+    return tl.inline_asm_elementwise(INSTRUCTION + ".approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x, for x that is neither subnormal nor has a subnormal reciprocal."""
+    return _special_function("rcp", x) if _NVIDIA else 1.0 / x
+
+
+@triton.jit
+def power(x: tl.tensor) -> tl.tensor:
+    """The chip's own base to the power x, so that exp(x) = power(x * LOG_E). Subnormal results may be zero."""
+    return _special_function("ex2", x) if _NVIDIA else tl.exp(x)
+
+
+@triton.jit
+def logarithm(x: tl.tensor) -> tl.tensor:
+    """The inverse of `power`."""
+    return _special_function("lg2", x) if _NVIDIA else tl.log(x)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return power(x * LOG_E)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1.0 + exp(-x))

@@ -48,7 +48,7 @@ def differentiate(op: Any, reference: Function, kernel_backward: Function, tenso
     """Give a backward to `op`, whose arguments are `tensors` tensors, then its options, then the backend.
 
     Only the inputs are saved. The reference backend differentiates `reference(*tensors, *options)`. The others call
-    `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradients.
+    `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradient(s).
     An output that the loss does not use has the gradient None.
     """
     kernel_backward = once_differentiable(kernel_backward)
@@ -66,6 +66,7 @@ def differentiate(op: Any, reference: Function, kernel_backward: Function, tenso
             results = _pull_back(reference, inputs, grads)
         else:
             results = kernel_backward(ctx, *grads, *inputs)
+            results = [results] if isinstance(results, Tensor) else results
         return tuple(
             results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
         )

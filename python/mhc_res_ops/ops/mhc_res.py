@@ -79,11 +79,11 @@ def _mhc_res_backward(
     return kernels.gradients(grad, x, h_res, with_x)
 
 
-def _backward(ctx: Any, grad: Tensor, x: Tensor, h_res: Tensor) -> tuple[Tensor, ...]:
+def _backward(ctx: Any, grad: Tensor, x: Tensor, h_res: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     with_x, with_h = ctx.needs_input_grad[:2]
     if with_h:
         return _mhc_res_backward(grad, x, h_res, with_x, ctx.backend)
-    return (_mhc_res(grad, h_res.T, ctx.backend),)
+    return _mhc_res(grad, h_res.T, ctx.backend)
 
 
 differentiate(_mhc_res, reference.mhc_res, _backward, tensors=2)

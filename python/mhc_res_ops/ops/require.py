@@ -1,5 +1,8 @@
 """Argument checks. Each error names the argument, what it got and what is allowed."""
 
+import math
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -22,3 +25,27 @@ def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, b
 def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
     """The error to raise for a tensor whose shape is not `allowed`."""
     return ValueError(f"{name} must have shape {allowed}, got {list(value.shape)}")
+
+
+def shape(name: str, value: Tensor, expected: tuple[int, ...]) -> None:
+    if value.shape != expected:
+        raise wrong_shape(name, value, str(list(expected)))
+
+
+def integer(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least or value > most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+
+
+def number(name: str, value: object, least: float = 0.0) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    if not least <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least {least}, got {value}")
+
+
+def choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {allowed}, got {value!r}")

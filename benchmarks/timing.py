@@ -1,0 +1,66 @@
+"""How the benchmarks time a call on an NVIDIA GPU. All results are microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+
+def _elapsed(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def device_time(call: Call) -> float:
+    """The median over nine replays of a graph that repeats the call for about 2 ms, 2 to 50 times."""
+    call()
+    repeats = max(2, min(50, round(2000 / _elapsed(call))))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for _ in range(repeats):
+            call()
+        graph.capture_end()
+    graph.replay()
+    return statistics.median(_elapsed(graph.replay) for _ in range(9)) / repeats
+
+
+def host_time(call: Call) -> float:
+    """What an eager call costs the host: the median over fifteen batches of 100, with no wait for the device."""
+
+    def batch() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        return (time.perf_counter() - start) * 1e4
+
+    return statistics.median(batch() for _ in range(15))
+
+
+def forward(function: Callable[..., Any], *arguments: Any) -> Call:
+    return torch.no_grad()(lambda: function(*arguments))
+
+
+def training(function: Callable[..., Any], *arguments: Any) -> Call:
+    """Forward, then backward from random gradients of all floating outputs to all floating arguments."""
+    grads: list[torch.Tensor] = []
+
+    def step() -> Any:
+        # New leaves each time: autograd ties a leaf to the stream that first used it.
+        floating = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in arguments]
+        inputs = [x.detach().requires_grad_() if leaf else x for x, leaf in zip(arguments, floating, strict=True)]
+        results = function(*inputs)
+        outputs = [y for y in ((results,) if isinstance(results, torch.Tensor) else results) if y.requires_grad]
+        grads.extend(torch.randn_like(y) for y in outputs[len(grads) :])
+        return torch.autograd.grad(outputs, [x for x, leaf in zip(inputs, floating, strict=True) if leaf], grads)
+
+    return step

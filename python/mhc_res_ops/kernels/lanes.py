@@ -1,0 +1,218 @@
+"""Tokens on the lanes: one small matrix per token, held as a float32 block [rows, columns, tokens].
+
+Sums within a token are then additions of whole vectors, which suits both chips and avoids the reductions that Ascend's
+compiler is known to get wrong. Ascend moves whole tiles and takes them apart with its slice operations. On NVIDIA each
+thread owns a token; rows and columns are padded to powers of two, and the compiler drops the work on the padding.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .platform import ASCEND
+from .primitives import maximum, padded, store
+from .threads import by_run, by_thread, thread_indices
+
+if ASCEND:
+    from triton.language.extra.cann import extension
+else:
+    extension = None
+
+
+@triton.constexpr_function
+def extent(size: int) -> int:
+    """The length of a block's axis that holds `size` rows or columns."""
+    return size if ASCEND else padded(size)
+
+
+@triton.constexpr_function
+def _run(columns: int) -> int:
+    """How many adjacent values an NVIDIA thread moves at once."""
+    return min(columns & -columns, 4)
+
+
+def as_rows(x: Tensor | None, width: int) -> tuple[Tensor | None, int]:
+    """`x` as rows of `width` adjacent values, and their stride. It is copied only if `load_block` cannot read it."""
+    if x is None or x.is_contiguous():
+        return x, width
+    x = x.reshape(-1, width)
+    stride = x.stride(0)
+    readable = x.stride(1) == 1 and (stride >= width if ASCEND else stride % _run(width) == 0)
+    return (x, stride) if readable else (x.contiguous(), width)
+
+
+@triton.jit
+def tile_rows(tile: tl.tensor, total: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """The first of a tile's GROUP rows, and how many of them lie below `total`."""
+    first = tl.cast(tile, tl.int64) * GROUP
+    return first, tl.minimum(total - first, GROUP).to(tl.int32)
+
+
+@triton.jit
+def _access(
+    x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tuple:
+    first, count = tokens
+    if ASCEND:
+        lane = tl.arange(0, GROUP)[:, None]
+        at, mask = x + (first + lane) * stride + tl.arange(0, ROWS * COLUMNS)[None, :], lane < count
+    else:
+        RUN: tl.constexpr = _run(COLUMNS)
+        lane, run, within = thread_indices(GROUP, extent(ROWS) * extent(COLUMNS), RUN)
+        row, column = run * RUN // extent(COLUMNS), run % (extent(COLUMNS) // RUN) * RUN
+        at = x + (first + lane) * (stride // RUN) * RUN + row * COLUMNS + column + within
+        mask = (lane < count) & (row < ROWS) & (column < COLUMNS)
+    return at, mask
+
+
+@triton.jit
+def load_block(
+    x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """The matrices of `tokens`, from `tile_rows`. Missing tokens, and all if `x` is None, read as zeros."""
+    if x is None:
+        block = tl.zeros((extent(ROWS), extent(COLUMNS), GROUP), tl.float32)
+    else:
+        at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
+        values = tl.load(at, mask=mask, other=0.0).to(tl.float32)
+        block = (values if ASCEND else by_thread(values)).T.reshape(extent(ROWS), extent(COLUMNS), GROUP)
+    return block
+
+
+@triton.jit
+def _real(block: tl.tensor, PADDING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    if block.shape[0] > ROWS:
+        block = tl.where(tl.arange(0, block.shape[0])[:, None, None] < ROWS, block, PADDING)
+    if block.shape[1] > COLUMNS:
+        block = tl.where(tl.arange(0, block.shape[1])[None, :, None] < COLUMNS, block, PADDING)
+    return block
+
+
+@triton.jit
+def store_block(
+    x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, block: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    GROUP: tl.constexpr = block.shape[2]
+    at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
+    values = _real(block, 0.0, ROWS, COLUMNS).reshape(block.numel // GROUP, GROUP).T
+    store(at, values if ASCEND else by_run(values, _run(COLUMNS)), mask)
+
+
+@triton.jit
+def _split(tile: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    return _lines(tile, 0, 1, 0), _lines(tile, 1, 1, 0), _lines(tile, 2, N, 0)
+
+
+@triton.jit
+def load_parts(x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, N: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+    """Rows of (2 + N) * N values as the blocks of pre [1, N], post [1, N] and comb [N, N]."""
+    if ASCEND:
+        parts = _split(load_block(x, stride, tokens, 2 + N, N, GROUP), N)
+    else:
+        gates = load_block(x, stride, tokens, 1, N, GROUP), load_block(x + N, stride, tokens, 1, N, GROUP)
+        parts = gates + (load_block(x + 2 * N, stride, tokens, N, N, GROUP),)
+    return parts
+
+
+@triton.jit
+def broadcast_parts(x: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+    """`load_parts` of one row, for every lane."""
+    if ASCEND:
+        row = tl.load(x + tl.arange(0, (2 + N) * N)).to(tl.float32)
+        parts = _split(row[:, None].broadcast_to((2 + N) * N, GROUP).reshape(2 + N, N, GROUP), N)
+    else:
+        parts = load_parts(x, 0, (0, GROUP), N, GROUP)
+    return parts
+
+
+@triton.jit
+def store_parts(x: tl.tensor, tokens: tl.tuple, parts: tl.tuple, N: tl.constexpr) -> None:
+    """The inverse of `load_parts`, into contiguous rows."""
+    WIDTH: tl.constexpr = (2 + N) * N
+    if ASCEND:
+        tile = tl.zeros((2 + N, N, parts[0].shape[2]), tl.float32)
+        for k in tl.static_range(3):
+            tile = extension.insert_slice(tile, parts[k], [k, 0, 0], parts[k].shape, [1, 1, 1])
+        store_block(x, WIDTH, tokens, tile, 2 + N, N)
+    else:
+        for k in tl.static_range(3):
+            store_block(x + k * N, WIDTH, tokens, parts[k], N if k == 2 else 1, N)
+
+
+@triton.jit
+def store_lane_sums(x: tl.tensor, block: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Write the sum of a block over its tokens, as a contiguous matrix."""
+    if ASCEND:
+        tl.store(x + tl.arange(0, ROWS * COLUMNS), tl.sum(block.reshape(ROWS * COLUMNS, block.shape[2]), 1))
+    else:
+        row, column = tl.arange(0, block.shape[0])[:, None], tl.arange(0, block.shape[1])[None, :]
+        sums = tl.sum(_real(block, 0.0, ROWS, COLUMNS), 2)
+        tl.store(x + row * COLUMNS + column, sums, mask=(row < ROWS) & (column < COLUMNS))
+
+
+@triton.jit
+def _lines(block: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """COUNT rows (AXIS 0) or columns (AXIS 1). The reshape keeps the compiler from computing `block` anew per slice."""
+    ROWS: tl.constexpr = COUNT if AXIS == 0 else block.shape[0]
+    COLUMNS: tl.constexpr = COUNT if AXIS == 1 else block.shape[1]
+    GROUP: tl.constexpr = block.shape[2]
+    flat = block.reshape(block.shape[0], block.shape[1] * GROUP)
+    lines = extension.extract_slice(flat, [FIRST * (1 - AXIS), FIRST * AXIS * GROUP], [ROWS, COLUMNS * GROUP], [1, 1])
+    return lines.reshape(ROWS, COLUMNS, GROUP)
+
+
+@triton.jit
+def _combine(a: tl.tensor, b: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
+    return maximum(a, b) if MAX else a + b
+
+
+@triton.jit
+def fold(
+    block: tl.tensor, AXIS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MAX: tl.constexpr = False
+) -> tl.tensor:
+    """The sum or the maximum of each column (AXIS 0) or row (AXIS 1), keeping that axis."""
+    if block.shape[AXIS] == 1:
+        total = block
+    elif ASCEND:
+        HALF: tl.constexpr = block.shape[AXIS] // 2
+        halves = _combine(_lines(block, 0, HALF, AXIS), _lines(block, HALF, HALF, AXIS), MAX)
+        total = fold(halves, AXIS, ROWS, COLUMNS, MAX)
+        if block.shape[AXIS] % 2 == 1:
+            total = _combine(total, _lines(block, 2 * HALF, 1, AXIS), MAX)
+    elif MAX:
+        total = tl.max(_real(block, -float("inf"), ROWS, COLUMNS), AXIS, keep_dims=True)
+    else:
+        total = tl.sum(_real(block, 0.0, ROWS, COLUMNS), AXIS, keep_dims=True)
+    return total
+
+
+@triton.jit
+def new_history(like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """On-chip room for COUNT blocks: a tile on Ascend; registers on NVIDIA, where positions must come from `steps`."""
+    if ASCEND:
+        history = tl.zeros((COUNT * like.shape[0], like.shape[1], like.shape[2]), tl.float32)
+    else:
+        history = ()
+        for _ in tl.static_range(COUNT):
+            history += (tl.zeros_like(like),)
+    return history
+
+
+@triton.jit
+def remember(history: tl.tensor, position: tl.tensor, block: tl.tensor) -> tl.tensor:
+    if ASCEND:
+        updated = extension.insert_slice(history, block, [position * block.shape[0], 0, 0], block.shape, [1, 1, 1])
+    else:
+        updated = ()
+        for k in tl.static_range(len(history)):
+            updated += (block if k == position else history[k],)
+    return updated
+
+
+@triton.jit
+def recall(history: tl.tensor, position: tl.tensor, like: tl.tensor) -> tl.tensor:
+    if ASCEND:
+        block = extension.extract_slice(history, [position * like.shape[0], 0, 0], like.shape, [1, 1, 1])
+    else:
+        block = history[position]
+    return block

@@ -1,0 +1,140 @@
+"""hc_split_sinkhorn: mixes [tokens, (2 + N) * N] to pre, post and comb, with one token on each lane."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .lanes import as_rows, load_block, load_parts, store_block, store_parts, tile_rows
+from .mixing_weights import comb_matrix, load_parameters, logits_of, post_gate, pre_gate, weights_backward
+from .platform import cdiv, launch, per_chip, programs
+
+# By N. Tokens in a tile: one warp on NVIDIA, so that few tokens still reach every multiprocessor; on Ascend, what the
+# Unified Buffer holds.
+FORWARD_GROUP = per_chip(
+    nvidia=dict.fromkeys(range(1, 9), 32),
+    ascend={1: 256, 2: 256, 3: 256, 4: 256, 5: 128, 6: 64, 7: 64, 8: 64},
+    interpreter=dict.fromkeys(range(1, 9), 1024),
+)
+BACKWARD_GROUP = per_chip(
+    nvidia=FORWARD_GROUP, ascend={1: 128, 2: 128, 3: 128, 4: 64, 5: 64, 6: 32, 7: 32, 8: 32}, interpreter=FORWARD_GROUP
+)
+# Iterations whose sums the backward keeps on chip at a time.
+DEPTH = per_chip(nvidia={1: 10, 2: 10, 3: 10, 4: 10, 5: 7, 6: 5, 7: 4, 8: 3}, ascend=dict.fromkeys(range(1, 9), 10))
+
+
+@triton.jit(do_not_specialize=["tokens", "iters"])
+def split_sinkhorn_kernel(
+    mixes: tl.tensor,
+    mixes_stride: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    pre: tl.tensor,
+    post: tl.tensor,
+    comb: tl.tensor,
+    tokens: tl.tensor,
+    iters: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    DEEPSEEK: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    parameters = load_parameters(scale, base, N, GROUP)
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
+        rows = tile_rows(tile, tokens, GROUP)
+        logits = logits_of(load_parts(mixes, mixes_stride, rows, N, GROUP), parameters)
+        store_block(pre, N, rows, pre_gate(logits[0], eps), 1, N)
+        store_block(post, N, rows, post_gate(logits[1]), 1, N)
+        store_block(comb, N * N, rows, comb_matrix(logits[2], iters, eps, N, DEEPSEEK), N, N)
+
+
+@triton.jit(do_not_specialize=["tokens", "iters"])
+def split_sinkhorn_backward_kernel(
+    mixes: tl.tensor,
+    mixes_stride: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    grad_pre: tl.tensor,
+    pre_stride: tl.tensor,
+    grad_post: tl.tensor,
+    post_stride: tl.tensor,
+    grad_comb: tl.tensor,
+    comb_stride: tl.tensor,
+    grad_mixes: tl.tensor,
+    partials: tl.tensor,
+    tokens: tl.tensor,
+    iters: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    DEEPSEEK: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The gradient of the mixes, and in partials[tile] the tile's share of the gradients of base, then scale."""
+    parameters = load_parameters(scale, base, N, GROUP)
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
+        rows = tile_rows(tile, tokens, GROUP)
+        parts = load_parts(mixes, mixes_stride, rows, N, GROUP)
+        grads = (
+            load_block(grad_pre, pre_stride, rows, 1, N, GROUP),
+            load_block(grad_post, post_stride, rows, 1, N, GROUP),
+            load_block(grad_comb, comb_stride, rows, N, N, GROUP),
+        )
+        partial = partials + tl.cast(tile, tl.int64) * ((2 + N) * N + 3)
+        grads = weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK, DEPTH)
+        store_parts(grad_mixes, rows, grads, N)
+
+
+def forward(
+    mixes: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    outputs: tuple[Tensor, ...],
+    n: int,
+    iters: int,
+    eps: float,
+    deepseek: bool,
+) -> None:
+    """Fill `outputs`, which are pre, post and comb."""
+    width, group = (2 + n) * n, FORWARD_GROUP[n]
+    tokens = mixes.numel() // width
+    launch(
+        split_sinkhorn_kernel,
+        programs(cdiv(tokens, group), mixes.device),
+        *(*as_rows(mixes, width), scale.contiguous(), base.contiguous(), *outputs, tokens, iters, eps),
+        warps=1,
+        N=n,
+        DEEPSEEK=deepseek,
+        GROUP=group,
+    )
+
+
+def backward(
+    mixes: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    grads: tuple[Tensor | None, ...],
+    n: int,
+    iters: int,
+    eps: float,
+    deepseek: bool,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the mixes, and those of base and scale in one float32 vector."""
+    width, group = (2 + n) * n, BACKWARD_GROUP[n]
+    tokens = mixes.numel() // width
+    tiles = cdiv(tokens, group)
+    grad_mixes = mixes.new_empty(mixes.shape)
+    partials = mixes.new_empty((tiles, width + 3), dtype=torch.float32)
+    launch(
+        split_sinkhorn_backward_kernel,
+        programs(tiles, mixes.device),
+        *(*as_rows(mixes, width), scale.contiguous(), base.contiguous()),
+        *(*as_rows(grads[0], n), *as_rows(grads[1], n), *as_rows(grads[2], n * n)),
+        *(grad_mixes, partials, tokens, iters, eps),
+        warps=1,
+        N=n,
+        DEEPSEEK=deepseek,
+        GROUP=group,
+        DEPTH=DEPTH[n],
+    )
+    return grad_mixes, partials.sum(0)

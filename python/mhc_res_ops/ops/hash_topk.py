@@ -1,0 +1,93 @@
+"""Hash routing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..backends import requested, resolve
+from . import require
+from .library import differentiate, operator
+
+MAX_CHOSEN = 64
+MAX_ROWS = 2**30  # of the table, and experts: both are indexed in 32 bits
+INTEGERS = (torch.int32, torch.int64)
+
+
+def hash_topk(
+    router_logits: Tensor,
+    input_ids: Tensor,
+    tid2eid: Tensor,
+    num_fused_shared_experts: int = 0,
+    routed_scaling_factor: float = 1.0,
+    scoring_func: str = "sqrtsoftplus",
+) -> tuple[Tensor, Tensor]:
+    """Route each token to the experts in its row of `tid2eid`, weighted by sqrt(softplus(logit)), normalised.
+
+    `router_logits` is [T, E], `input_ids` is [T] and `tid2eid` is [V, K]. Returns float32 weights and int32 expert ids,
+    each [T, K + shared]. Shared experts get the ids E, E + 1, ... and the weight 1 / `routed_scaling_factor`.
+    A negative token id is padding, with weights 0. A token id or table entry out of range gives NaN routed weights.
+    """
+    require.tensor("router_logits", router_logits)
+    require.tensor("input_ids", input_ids, INTEGERS, beside=router_logits)
+    _check_table(tid2eid, beside=router_logits)
+    if router_logits.dim() != 2 or not 0 < router_logits.shape[1] <= MAX_ROWS:
+        raise require.wrong_shape("router_logits", router_logits, "[T, E] with E from 1 to 2**30")
+    require.shape("input_ids", input_ids, router_logits.shape[:1])
+    require.integer("num_fused_shared_experts", num_fused_shared_experts, 0, MAX_CHOSEN - tid2eid.shape[1])
+    require.number("routed_scaling_factor", routed_scaling_factor, least=1e-30)
+    require.choice("scoring_func", scoring_func, ("sqrtsoftplus",))
+    return _hash_topk(router_logits, input_ids, tid2eid, num_fused_shared_experts, routed_scaling_factor, requested())
+
+
+def check_routing_table(tid2eid: Tensor, num_experts: int) -> None:
+    """Raise ValueError if an entry is outside [0, num_experts). This waits for the device: call it at load time."""
+    _check_table(tid2eid)
+    require.integer("num_experts", num_experts, 1, MAX_ROWS)
+    table = tid2eid.cpu()
+    outside = ((table < 0) | (table >= num_experts)).nonzero()
+    if len(outside):
+        row, column = outside[0].tolist()
+        raise ValueError(
+            f"tid2eid must hold experts from 0 to {num_experts - 1}, got {table[row, column].item()} at "
+            f"[{row}, {column}] ({len(outside)} of {table.numel()} entries are out of range)"
+        )
+
+
+def _check_table(tid2eid: Tensor, beside: Tensor | None = None) -> None:
+    require.tensor("tid2eid", tid2eid, INTEGERS, beside)
+    if tid2eid.dim() != 2 or not (0 < tid2eid.shape[0] <= MAX_ROWS and 0 < tid2eid.shape[1] <= MAX_CHOSEN):
+        raise require.wrong_shape("tid2eid", tid2eid, f"[V, K] with V from 1 to 2**30 and K from 1 to {MAX_CHOSEN}")
+
+
+def _empty_outputs(logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], table.shape[1] + shared
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+@operator(fake=_empty_outputs)
+def _hash_topk(
+    logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, scaling: float, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    if resolve(backend, logits.device) == "reference":
+        return reference.hash_topk(logits, input_ids, table, shared, scaling)
+    import mhc_res_ops.kernels.hash_topk as kernels
+
+    weights, ids = _empty_outputs(logits, input_ids, table, shared)
+    kernels.forward(logits, input_ids, table, weights, ids, 1 / scaling)
+    return weights, ids
+
+
+@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape))
+def _hash_topk_backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
+    import mhc_res_ops.kernels.hash_topk as kernels
+
+    return kernels.backward(grad, logits, input_ids, table)
+
+
+def _backward(ctx: Any, grad: Tensor, grad_ids: None, *inputs: Any) -> Tensor:
+    return _hash_topk_backward(grad, *inputs[:3])
+
+
+differentiate(_hash_topk, reference.hash_topk, _backward, tensors=3)

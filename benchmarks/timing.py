@@ -19,10 +19,7 @@ def _elapsed(call: Call) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def device_time(call: Call) -> float:
-    """The median over nine replays of a graph that repeats the call for about 2 ms, 2 to 50 times."""
-    call()
-    repeats = max(2, min(50, round(2000 / _elapsed(call))))
+def _replayed(call: Call, repeats: int, runs: int) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
@@ -30,7 +27,18 @@ def device_time(call: Call) -> float:
             call()
         graph.capture_end()
     graph.replay()
-    return statistics.median(_elapsed(graph.replay) for _ in range(9)) / repeats
+
+    def run() -> float:
+        graph.replay()  # the timed replay queues behind this one, which hides its launch
+        return _elapsed(graph.replay)
+
+    return statistics.median(run() for _ in range(runs)) / repeats
+
+
+def device_time(call: Call) -> float:
+    """The median over nine replays of a graph that repeats the call for about 2 ms, at most 100 times."""
+    call()
+    return _replayed(call, max(1, min(100, round(2000 / _replayed(call, 1, 1)))), 9)
 
 
 def host_time(call: Call) -> float:

@@ -1,6 +1,7 @@
 """Records the kernels that public calls would launch on a chip that is not here, specialised as its JIT would."""
 
 import contextlib
+import sys
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -30,6 +31,13 @@ class Launch:
         return f"{self.name}({pointers} {constants})"
 
 
+def _forget_plans():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mhc_res_ops."):
+            for value in vars(module).values():
+                getattr(value, "cache_clear", lambda: None)()
+
+
 @contextlib.contextmanager
 def record(target, cores):
     """Yield a dict that fills with one Launch per specialisation, at its largest grid. No kernel runs."""
@@ -44,14 +52,12 @@ def record(target, cores):
         known = launches.setdefault((kernel.fn.__qualname__, str(specialisation), str(options)), launch)
         known.grid = max(known.grid, launch.grid)
 
-    backends.resolve.cache_clear()
+    _forget_plans()
     with (
         mock.patch.object(triton.JITFunction, "run", run),
         mock.patch.object(platform, "CPU_CORES", cores),
         mock.patch.object(backends, "interpreted", lambda: True),  # lets cpu tensors stand in for the chip's
         mhc_res_ops.backend("triton"),
     ):
-        platform.cores.cache_clear()
         yield launches
-    platform.cores.cache_clear()
-    backends.resolve.cache_clear()
+    _forget_plans()

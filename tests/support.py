@@ -20,9 +20,14 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 def assert_accurate(entry, arguments, **options):
     """Values and gradients are within the op's tolerance of float64, plus one rounding to their dtype."""
-    measured = errors(
-        lambda *xs: entry.function(*xs, **options), lambda *xs: entry.reference(*xs, **options), arguments, DEVICE
-    )
+    count = len(arguments)
+    tensors = {name: value for name, value in options.items() if isinstance(value, torch.Tensor)}
+
+    def with_options(function):
+        return lambda *xs: function(*xs[:count], **options | dict(zip(tensors, xs[count:], strict=True)))
+
+    exact = entry.exact(arguments[1 if entry.name == "hc_post_pre" else 0].dtype)
+    measured = errors(with_options(entry.function), with_options(exact), [*arguments, *tensors.values()], DEVICE)
     for what, group, limit in zip(("output", "gradient"), measured, entry.tolerance, strict=True):
         for index, (error, dtype) in enumerate(group):
             assert error <= limit + rounding(dtype), f"{what} {index}"

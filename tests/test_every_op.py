@@ -160,6 +160,15 @@ def test_compiles_whole_with_one_graph_for_all_token_counts(entry, backend):
             assert_close(forward_backward(compiled, arguments), forward_backward(entry.function, arguments))
 
 
+def test_outputs_can_be_changed_in_place(entry, backend):
+    def doubled_in_place(*arguments):
+        return [y.mul_(2) for y in as_tuple(entry.function(*arguments))]
+
+    arguments = sample(entry)
+    expected = forward_backward(lambda *xs: [2 * y for y in as_tuple(entry.function(*xs))], arguments)
+    assert_same_bits(forward_backward(doubled_in_place, arguments), expected)
+
+
 def test_autocast_changes_nothing(entry, backend):
     arguments = sample(entry)
     expected = forward_backward(entry.function, arguments)

@@ -76,11 +76,13 @@ def test_large_offset_of_a_column(kernels, size):
 
 
 @each_size
-@pytest.mark.parametrize("mask", [-1e20, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min])
 def test_row_and_column_under_a_finite_mask(kernels, size, mask):
+    """How low the mask is makes no difference, though past -1e9 even float64 loses the other logits."""
     (x,) = ENTRY.sample(2, torch.float32, *size)
-    x[0, 2], x[1, :, 2] = mask, mask
-    assert_accurate(ENTRY, (x, 3))
+    exact = x.double()
+    x[0, 2], x[1, :, 2], exact[0, 2], exact[1, :, 2] = mask, mask, -1e9, -1e9
+    torch.testing.assert_close(sinkhorn(*on_device(x), 3).cpu(), reference.sinkhorn(exact, 3).float())
 
 
 @each_size
@@ -108,7 +110,7 @@ def test_leading_dimensions_empty_and_oversized_matrices(backend, shape):
 
 
 def test_kernels_serve_sides_up_to_256(kernels):
-    with mock.patch("mhc_res_ops.kernels.sinkhorn.launch") as launch:
+    with mock.patch("mhc_res_ops.kernels.platform.Launch.__call__") as launch:
         sinkhorn(*on_device(torch.zeros(1, 256, 256)))
     launch.assert_called_once()
 

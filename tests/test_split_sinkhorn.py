@@ -39,7 +39,7 @@ def test_stream_counts(kernels, n):
 @settings(max_examples=12)
 @given(
     n=st.sampled_from([2, 3, 4]),
-    iters=st.sampled_from([1, 2, 10, 11, 12, 21, 35]),
+    iters=st.sampled_from([1, 2, 11, 12, 20, 21, 45]),
     eps=st.sampled_from([1e-6, 1e-2, 0.5]),
     convention=st.sampled_from(["deepseek", "mindspeed"]),
     std=st.sampled_from([1, 10]),

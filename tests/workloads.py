@@ -86,4 +86,19 @@ def hash_topk():
         train(ops.hash_topk, empty(131072, experts, dtype=dtype), *tables, shared)
 
 
+def layer(tokens=8192, n=4, width=4096, dtype=BF16, norm=False, only=("pre", "post", "post_pre", "head")):
+    mixes, x = (2 + n) * n, empty(tokens, n, width, dtype=dtype)
+    sources = empty(tokens, width, dtype=dtype), x, empty(tokens, n), empty(tokens, n, n)
+    weights = empty(mixes, n * width), empty(3), empty(mixes)
+    options = {"norm_weight": empty(width, dtype=dtype)} if norm else {}
+    if "pre" in only:
+        train(ops.hc_pre, x, *weights, **options)
+    if "post" in only:
+        train(ops.hc_post, *sources)
+    if "post_pre" in only:
+        train(ops.hc_post_pre, *sources, *weights, **options)
+    if "head" in only:
+        train(ops.hc_head, x, empty(n, n * width), empty(1), empty(n))
+
+
 WORKLOADS = [mhc_res, split_sinkhorn, sinkhorn, hash_topk]

@@ -3,6 +3,8 @@
 Arithmetic is float32, or float64 for float64 input, and is rounded once on the way out.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,6 +44,62 @@ def hc_split_sinkhorn(
         comb = comb / (comb.sum(dim, keepdim=True) + eps)
     pre, post, comb = (x.to(mixes.dtype).contiguous() for x in (pre.sigmoid() + eps, 2 * post.sigmoid(), comb))
     return pre, post, comb
+
+
+def _rms_factor(x: Tensor, eps: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _mixes(x: Tensor, fn: Tensor, rms_eps: float) -> Tensor:
+    flat = _wide(x).flatten(-2)
+    with torch.autocast(x.device.type, enabled=False):
+        return flat @ fn.to(flat.dtype).T * _rms_factor(flat, rms_eps)
+
+
+def hc_pre(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    rms_eps: float = 1e-6,
+    convention: str = "deepseek",
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Collapse the streams [..., n, D] into a sublayer's input, and give the weights for `hc_post`."""
+    wide = _wide(x)
+    mixes = _mixes(wide, fn, rms_eps)
+    pre, post, comb = hc_split_sinkhorn(mixes, scale, base, x.shape[-2], sinkhorn_iters, eps, convention=convention)
+    y = (pre[..., None] * wide).sum(-2)
+    if norm_weight is not None:
+        y = y * _rms_factor(y, norm_eps) * norm_weight.to(y.dtype)
+    return y.to(x.dtype).contiguous(), post, comb
+
+
+def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    """x'[j] = post[j] * f + sum_i comb[i, j] * x[i]."""
+    wide = _wide(x)
+    with torch.autocast(x.device.type, enabled=False):
+        mixed = comb.to(wide.dtype).mT @ wide
+    return (post.to(wide.dtype)[..., None] * f.to(wide.dtype)[..., None, :] + mixed).to(x.dtype).contiguous()
+
+
+def hc_post_pre(
+    f: Tensor, x: Tensor, post: Tensor, comb: Tensor, fn: Tensor, scale: Tensor, base: Tensor, **options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`hc_post`, then the next sublayer's `hc_pre` on the rounded streams."""
+    x = hc_post(f, x, post, comb)
+    return x, *hc_pre(x, fn, scale, base, **options)
+
+
+def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:
+    """The last collapse of the streams: `hc_pre` with the gate `pre` alone."""
+    wide = _wide(x)
+    pre = (_mixes(wide, fn, rms_eps) * scale.to(wide.dtype) + base.to(wide.dtype)).sigmoid() + eps
+    return (pre[..., None] * wide).sum(-2).to(x.dtype).contiguous()
 
 
 def sinkhorn(log_alpha: Tensor, iters: int = 20) -> Tensor:

@@ -38,7 +38,7 @@ def check(entries: Sequence[Entry], device: torch.device) -> bool:
         results.append(_report(entry, device, "known answer", [error], error <= KNOWN_ANSWER_TOLERANCE))
         for dtype in torch.float32, torch.bfloat16, torch.float16:
             torch.manual_seed(0)
-            measured = errors(entry.function, entry.reference, entry.sample(TOKENS, dtype), device)
+            measured = errors(entry.function, entry.exact(dtype), entry.sample(TOKENS, dtype), device)
             passed = all(
                 error <= limit + rounding(result_dtype)
                 for group, limit in zip(measured, entry.tolerance, strict=True)

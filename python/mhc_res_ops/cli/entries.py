@@ -1,5 +1,6 @@
 """One entry per op: sample inputs, a known answer, its accuracy and the size that it is timed at."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ class Entry:
     # (arguments) -> bytes that must be read, where that is not all of them
     bytes_read: Callable[..., int] | None = None
     has_ascendc: bool = False
+    # (dtype of the samples) -> the reference, where a float64 run must round as that dtype does
+    rounding_reference: Callable[[torch.dtype], Callable[..., Any]] | None = None
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -36,6 +39,10 @@ class Entry:
     @property
     def reference(self) -> Callable[..., Any]:
         return getattr(mhc_res_ops.reference, self.name)
+
+    def exact(self, dtype: torch.dtype) -> Callable[..., Any]:
+        """The function that samples of `dtype` are held to, once they are widened to float64."""
+        return self.rounding_reference(dtype) if self.rounding_reference else self.reference
 
     def backend(self, device: torch.device) -> str:
         return resolve(requested(), device, self.has_ascendc)
@@ -85,6 +92,59 @@ def _hash_topk_known() -> tuple[Arguments, int, Tensor]:
     return arguments, 0, torch.tensor([[0.14112, 0.383604, 0.051915, 0.14112, 0.14112, 0.14112]])
 
 
+def _layer_weights(n: int, width: int, mixes: int, scales: int) -> Arguments:
+    return torch.randn(mixes, n * width) / (n * width) ** 0.5, 1 + torch.rand(scales), torch.randn(mixes)
+
+
+def _pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    return torch.randn(tokens, n, width).to(dtype), *_layer_weights(n, width, (2 + n) * n, 3)
+
+
+def _head_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    return torch.randn(tokens, n, width).to(dtype), *_layer_weights(n, width, n, 1)
+
+
+def _post_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    f, x = torch.randn(tokens, width).to(dtype), torch.randn(tokens, n, width).to(dtype)
+    return f, x, 2 * torch.rand(tokens, n), torch.rand(tokens, n, n) * 2 / n
+
+
+def _post_pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    return *_post_sample(tokens, dtype, n, width), *_layer_weights(n, width, (2 + n) * n, 3)
+
+
+def _counting_streams() -> Tensor:
+    return torch.tensor([1.0, 2, 3, 4]).view(1, 4, 1).repeat(3, 1, 5)
+
+
+def _pre_known(mixes: int = 24, scales: int = 3) -> tuple[Arguments, int, Tensor]:
+    """Only the first gate depends on the streams: it is 3/4, and the others are 1/2."""
+    fn = torch.zeros(mixes, 20)
+    fn[0, 7] = math.log(3) * 7.5**0.5 / 2
+    return (_counting_streams(), fn, torch.ones(scales), torch.zeros(mixes)), 0, torch.full((3, 5), 5.25001)
+
+
+def _post_known() -> tuple[Arguments, int, Tensor]:
+    """Stream i moves to stream i + 1. A transposed matrix would move it the other way."""
+    x = _counting_streams()
+    return (torch.ones(3, 5), x, torch.zeros(3, 4), torch.eye(4).roll(1, 1).repeat(3, 1, 1)), 0, x.roll(1, 1)
+
+
+def _post_pre_known() -> tuple[Arguments, int, Tensor]:
+    (f, x, post, comb), ((_, *weights), _, y) = _post_known()[0], _pre_known()
+    return (f, x.roll(-1, 1), post, comb, *weights), 1, y
+
+
+def _post_pre_rounding(dtype: torch.dtype) -> Callable[..., Any]:
+    def post_pre(*arguments: Tensor, **options: Any) -> tuple[Tensor, ...]:
+        x = mhc_res_ops.reference.hc_post(*arguments[:4])
+        return x, *mhc_res_ops.reference.hc_pre(x + (x.to(dtype) - x).detach(), *arguments[4:], **options)
+
+    return post_pre
+
+
+_LAYER: dict[str, Any] = {"tolerance": (1e-4, 1e-3), "timed": {"tokens": 8192, "dtype": torch.bfloat16, "width": 4096}}
+
 ENTRIES = {
     entry.name: entry
     for entry in (
@@ -103,6 +163,10 @@ ENTRIES = {
             tolerance=(2e-5, 3e-4),
             timed={"tokens": 262144, "dtype": torch.float32},
         ),
+        Entry("hc_pre", _pre_sample, _pre_known, **_LAYER),
+        Entry("hc_post", _post_sample, _post_known, **_LAYER),
+        Entry("hc_post_pre", _post_pre_sample, _post_pre_known, **_LAYER, rounding_reference=_post_pre_rounding),
+        Entry("hc_head", _head_sample, lambda: _pre_known(4, 1), **_LAYER),
         Entry(
             "sinkhorn",
             _sinkhorn_sample,

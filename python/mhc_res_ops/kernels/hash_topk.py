@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .lanes import tile_rows
-from .platform import ASCEND, cdiv, ceil_pow2, launch, per_chip, programs
+from .platform import ASCEND, Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .primitives import exp, largest, maximum, minimum, reciprocal, store
 
 # (slots in a tile, logits in a tile, warps). NVIDIA's forward reads only the chosen logits.
-FORWARD = per_chip(nvidia=(256, 2**30, 4), ascend=(1024, 8192, 4), interpreter=(1024, 2**30, 4))
-BACKWARD = per_chip(nvidia=(128, 4096, 4), ascend=(512, 4096, 4))
+FORWARD = per_chip(nvidia=(128, 2**30, 4), ascend=(1024, 8192, 4), interpreter=(1024, 2**30, 4))
+BACKWARD = per_chip(nvidia=(32, 1024, 1), ascend=(512, 4096, 4), interpreter=(512, 8192, 1))
 MOST_COLUMNS = 512  # of the logits in one tile
 LEAST_SLOTS = per_chip(nvidia=1, ascend=8)  # the 950 gets sums over 2 or 4 wrong
 
@@ -103,13 +103,13 @@ def hash_topk_kernel(
     logits: tl.tensor,
     input_ids: tl.tensor,
     table: tl.tensor,
+    out_weights: tl.tensor,
+    out_ids: tl.tensor,
     logits_stride: tl.tensor,
     table_stride: tl.tensor,
     tokens: tl.tensor,
     experts: tl.tensor,
     vocabulary: tl.tensor,
-    out_weights: tl.tensor,
-    out_ids: tl.tensor,
     shared_weight: tl.tensor,
     CHOSEN: tl.constexpr,
     K: tl.constexpr,
@@ -145,14 +145,14 @@ def hash_topk_backward_kernel(
     logits: tl.tensor,
     input_ids: tl.tensor,
     table: tl.tensor,
+    grad_weights: tl.tensor,
+    grad_logits: tl.tensor,
     logits_stride: tl.tensor,
     table_stride: tl.tensor,
     tokens: tl.tensor,
     experts: tl.tensor,
     vocabulary: tl.tensor,
-    grad_weights: tl.tensor,
     grad_stride: tl.tensor,
-    grad_logits: tl.tensor,
     K: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -185,41 +185,30 @@ def _adjacent(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 and x.stride(0) else x.clone(memory_format=torch.contiguous_format)
 
 
-def _launch(
-    kernel: triton.JITFunction,
-    tiling: tuple[int, int, int],
-    inputs: tuple[Tensor, ...],
-    chosen: int,
-    *rest: object,
-    **constants: int,
-) -> None:
-    logits, input_ids, table = _adjacent(inputs[0]), inputs[1].contiguous(), _adjacent(inputs[2])
-    (tokens, experts), (vocabulary, k) = logits.shape, table.shape
+@plan
+def _plan(backward: bool, device: torch.device, sizes: tuple[int, ...], k: int, chosen: int, last: float) -> Launch:
+    """`sizes` and `last` are the kernel's scalars."""
+    most_slots, most_logits, warps = BACKWARD if backward else FORWARD
+    tokens, experts = sizes[2:4]
     slots, columns = max(ceil_pow2(chosen), LEAST_SLOTS), min(max(ceil_pow2(experts), 8), MOST_COLUMNS)
-    group = min(tiling[0] // slots, tiling[1] // columns)
-    launch(
-        kernel,
-        programs(cdiv(tokens, group), logits.device),
-        *(logits, input_ids, table, logits.stride(0), table.stride(0), tokens, experts, vocabulary, *rest),
-        warps=tiling[2],
-        **constants,
-        K=k,
-        SLOTS=slots,
-        GROUP=group,
-        COLUMNS=columns,
-    )
+    group = max(min(most_slots // slots, most_logits // columns), 1)
+    kernel, constants = (hash_topk_backward_kernel, {}) if backward else (hash_topk_kernel, {"CHOSEN": chosen})
+    constants |= {"K": k, "SLOTS": slots, "GROUP": group, "COLUMNS": columns}
+    return Launch(kernel, programs(cdiv(tokens, group), device), *sizes, last, warps=warps, **constants)
 
 
-def forward(
-    logits: Tensor, input_ids: Tensor, table: Tensor, weights: Tensor, ids: Tensor, shared_weight: float
-) -> None:
-    """Fill `weights` and `ids`."""
-    chosen = weights.shape[1]
-    _launch(hash_topk_kernel, FORWARD, (logits, input_ids, table), chosen, weights, ids, shared_weight, CHOSEN=chosen)
+def _run(backward: bool, inputs: tuple[Tensor, ...], others: tuple[Tensor, Tensor], chosen: int, last: float) -> None:
+    logits, table = _adjacent(inputs[0]), _adjacent(inputs[2])
+    sizes = logits.stride(0), table.stride(0), *logits.shape, table.shape[0]
+    _plan(backward, logits.device, sizes, table.shape[1], chosen, last)(logits, inputs[1].contiguous(), table, *others)
 
 
-def backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
-    grad, grad_logits = _adjacent(grad), logits.new_empty(logits.shape)
-    inputs = logits, input_ids, table
-    _launch(hash_topk_backward_kernel, BACKWARD, inputs, table.shape[1], grad, grad.stride(0), grad_logits)
+def forward(inputs: tuple[Tensor, ...], weights: Tensor, ids: Tensor, shared_weight: float) -> None:
+    """Fill `weights` and `ids`. `inputs` are the logits, the token ids and the table."""
+    _run(False, inputs, (weights, ids), weights.shape[1], shared_weight)
+
+
+def backward(inputs: tuple[Tensor, ...], grad: Tensor) -> Tensor:
+    grad, grad_logits = _adjacent(grad), inputs[0].new_empty(inputs[0].shape)
+    _run(True, inputs, (grad, grad_logits), inputs[2].shape[1], grad.stride(0))
     return grad_logits

@@ -93,14 +93,22 @@ def store_block(
     x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, block: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     GROUP: tl.constexpr = block.shape[2]
-    at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
-    values = _real(block, 0.0, ROWS, COLUMNS).reshape(block.numel // GROUP, GROUP).T
-    store(at, values if ASCEND else by_run(values, _run(COLUMNS)), mask)
+    ENTRIES: tl.constexpr = block.numel // GROUP
+    values = _real(block, 0.0, ROWS, COLUMNS).reshape(ENTRIES, GROUP).T
+    if ASCEND or (ROWS == 1 and COLUMNS == _run(COLUMNS)):
+        at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
+        store(at, values if ASCEND else by_run(values, COLUMNS), mask)
+    else:  # neighbouring threads write neighbouring values: each partial write of a sector costs as much as a whole one
+        flat = tl.arange(0, GROUP * ENTRIES)
+        lane, row, column = flat // ENTRIES, flat // block.shape[1] % block.shape[0], flat % block.shape[1]
+        RUN: tl.constexpr = _run(COLUMNS)
+        at = x + (tokens[0] + lane) * (stride // RUN) * RUN + row * COLUMNS + column
+        store(at, values.reshape(GROUP * ENTRIES), (lane < tokens[1]) & (row < ROWS) & (column < COLUMNS))
 
 
 @triton.jit
 def _split(tile: tl.tensor, N: tl.constexpr) -> tl.tuple:
-    return _lines(tile, 0, 1, 0), _lines(tile, 1, 1, 0), _lines(tile, 2, N, 0)
+    return lines(tile, 0, 1, 0), lines(tile, 1, 1, 0), lines(tile, 2, N, 0)
 
 
 @triton.jit
@@ -115,28 +123,32 @@ def load_parts(x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, N: tl.constexp
 
 
 @triton.jit
-def broadcast_parts(x: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
-    """`load_parts` of one row, for every lane."""
+def broadcast_block(x: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """One matrix, for every lane."""
     if ASCEND:
-        row = tl.load(x + tl.arange(0, (2 + N) * N)).to(tl.float32)
-        parts = _split(row[:, None].broadcast_to((2 + N) * N, GROUP).reshape(2 + N, N, GROUP), N)
+        row = tl.load(x + tl.arange(0, ROWS * COLUMNS)).to(tl.float32)
+        block = row[:, None].broadcast_to(ROWS * COLUMNS, GROUP).reshape(ROWS, COLUMNS, GROUP)
     else:
-        parts = load_parts(x, 0, (0, GROUP), N, GROUP)
-    return parts
+        block = load_block(x, 0, (0, GROUP), ROWS, COLUMNS, GROUP)
+    return block
 
 
 @triton.jit
-def store_parts(x: tl.tensor, tokens: tl.tuple, parts: tl.tuple, N: tl.constexpr) -> None:
-    """The inverse of `load_parts`, into contiguous rows."""
-    WIDTH: tl.constexpr = (2 + N) * N
+def broadcast_parts(x: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+    return _split(broadcast_block(x, 2 + N, N, GROUP), N) if ASCEND else load_parts(x, 0, (0, GROUP), N, GROUP)
+
+
+@triton.jit
+def store_parts(x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, parts: tl.tuple, N: tl.constexpr) -> None:
+    """The inverse of `load_parts`."""
     if ASCEND:
         tile = tl.zeros((2 + N, N, parts[0].shape[2]), tl.float32)
         for k in tl.static_range(3):
             tile = extension.insert_slice(tile, parts[k], [k, 0, 0], parts[k].shape, [1, 1, 1])
-        store_block(x, WIDTH, tokens, tile, 2 + N, N)
+        store_block(x, stride, tokens, tile, 2 + N, N)
     else:
         for k in tl.static_range(3):
-            store_block(x + k * N, WIDTH, tokens, parts[k], N if k == 2 else 1, N)
+            store_block(x + k * N, stride, tokens, parts[k], N if k == 2 else 1, N)
 
 
 @triton.jit
@@ -151,14 +163,14 @@ def store_lane_sums(x: tl.tensor, block: tl.tensor, ROWS: tl.constexpr, COLUMNS:
 
 
 @triton.jit
-def _lines(block: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+def lines(block: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
     """COUNT rows (AXIS 0) or columns (AXIS 1). The reshape keeps the compiler from computing `block` anew per slice."""
     ROWS: tl.constexpr = COUNT if AXIS == 0 else block.shape[0]
     COLUMNS: tl.constexpr = COUNT if AXIS == 1 else block.shape[1]
     GROUP: tl.constexpr = block.shape[2]
     flat = block.reshape(block.shape[0], block.shape[1] * GROUP)
-    lines = extension.extract_slice(flat, [FIRST * (1 - AXIS), FIRST * AXIS * GROUP], [ROWS, COLUMNS * GROUP], [1, 1])
-    return lines.reshape(ROWS, COLUMNS, GROUP)
+    part = extension.extract_slice(flat, [FIRST * (1 - AXIS), FIRST * AXIS * GROUP], [ROWS, COLUMNS * GROUP], [1, 1])
+    return part.reshape(ROWS, COLUMNS, GROUP)
 
 
 @triton.jit
@@ -175,10 +187,10 @@ def fold(
         total = block
     elif ASCEND:
         HALF: tl.constexpr = block.shape[AXIS] // 2
-        halves = _combine(_lines(block, 0, HALF, AXIS), _lines(block, HALF, HALF, AXIS), MAX)
+        halves = _combine(lines(block, 0, HALF, AXIS), lines(block, HALF, HALF, AXIS), MAX)
         total = fold(halves, AXIS, ROWS, COLUMNS, MAX)
         if block.shape[AXIS] % 2 == 1:
-            total = _combine(total, _lines(block, 2 * HALF, 1, AXIS), MAX)
+            total = _combine(total, lines(block, 2 * HALF, 1, AXIS), MAX)
     elif MAX:
         total = tl.max(_real(block, -float("inf"), ROWS, COLUMNS), AXIS, keep_dims=True)
     else:
@@ -186,33 +198,3 @@ def fold(
     return total
 
 
-@triton.jit
-def new_history(like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """On-chip room for COUNT blocks: a tile on Ascend; registers on NVIDIA, where positions must come from `steps`."""
-    if ASCEND:
-        history = tl.zeros((COUNT * like.shape[0], like.shape[1], like.shape[2]), tl.float32)
-    else:
-        history = ()
-        for _ in tl.static_range(COUNT):
-            history += (tl.zeros_like(like),)
-    return history
-
-
-@triton.jit
-def remember(history: tl.tensor, position: tl.tensor, block: tl.tensor) -> tl.tensor:
-    if ASCEND:
-        updated = extension.insert_slice(history, block, [position * block.shape[0], 0, 0], block.shape, [1, 1, 1])
-    else:
-        updated = ()
-        for k in tl.static_range(len(history)):
-            updated += (block if k == position else history[k],)
-    return updated
-
-
-@triton.jit
-def recall(history: tl.tensor, position: tl.tensor, like: tl.tensor) -> tl.tensor:
-    if ASCEND:
-        block = extension.extract_slice(history, [position * like.shape[0], 0, 0], like.shape, [1, 1, 1])
-    else:
-        block = history[position]
-    return block

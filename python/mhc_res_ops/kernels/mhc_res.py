@@ -11,20 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .platform import ASCEND, cdiv, ceil_pow2, floor_pow2, launch, per_chip, programs
+from .partials import sum_partials
+from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
 from .primitives import dot, load_scalar, stack, store
+from .streams import load_streams
 
 
 class Tiling(NamedTuple):
     values: int  # in one tile, over all streams
     longest: int  # of one stream in one tile
     warps: int = 4
-    stages: int = 1
-    per_sm: int | None = None
 
 
-MIX = per_chip(nvidia=Tiling(8192, 1024), ascend=Tiling(12288, 4096))
-GRADIENTS = per_chip(nvidia=Tiling(4096, 4096, per_sm=4), ascend=Tiling(8192, 1024))
+MIX = per_chip(nvidia=Tiling(4096, 512, warps=2), ascend=Tiling(12288, 4096), interpreter=Tiling(16384, 2048))
+GRADIENTS = per_chip(nvidia=Tiling(4096, 4096), ascend=Tiling(8192, 1024))
 # Rows of the matrix product that sums the gradient of h. On NVIDIA, pieces of the streams fill the rows past N.
 PRODUCT_ROWS = per_chip(nvidia=64, ascend=16)
 
@@ -58,14 +58,6 @@ def _locate(
 @triton.jit
 def _offset(place: tl.tuple, item_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor) -> tl.tensor:
     return place[0] * item_stride + place[1] * row_stride + place[2] * column_stride
-
-
-@triton.jit
-def _load_streams(x: tl.tensor, stream_stride: tl.tensor, mask: tl.tensor, N: tl.constexpr) -> tl.tuple:
-    streams = ()
-    for r in tl.static_range(N):
-        streams += (tl.load(x + r * tl.cast(stream_stride, tl.int64), mask=mask, other=0.0),)
-    return streams
 
 
 @triton.jit
@@ -117,7 +109,7 @@ def mix_kernel(
     """out[t] = sum_r h[r, t] * x[r]. A tile holds BLOCK values of all N streams, so x is read once."""
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         place, mask = _locate(tile, tl.arange(0, BLOCK), items, rows, length, BLOCK, SPAN)
-        streams = _load_streams(x + _offset(place, item_stride, row_stride, column_stride), stream_stride, mask, N)
+        streams = load_streams(x + _offset(place, item_stride, row_stride, column_stride), stream_stride, mask, N)
         _store_mixed(streams, h, h_stride_r, h_stride_t, out, place, mask, rows, length)
 
 
@@ -165,8 +157,8 @@ def gradients_kernel(
             left = tl.load(at_x[None, :] + row.to(tl.int64) * x_stream_stride, mask=in_tile, other=0.0)
             right = tl.load(at_grad[None, :] + row.to(tl.int64) * grad_stream_stride, mask=in_tile, other=0.0).T
         else:
-            xs = _load_streams(at_x, x_stream_stride, mask, N)
-            grads = _load_streams(at_grad, grad_stream_stride, mask, N)
+            xs = load_streams(at_x, x_stream_stride, mask, N)
+            grads = load_streams(at_grad, grad_stream_stride, mask, N)
             left = stack(xs).reshape(BLOCK // PIECES, SIDE).T
             right = stack(grads).reshape(BLOCK // PIECES, SIDE)
         products = dot(left, right, products)
@@ -179,10 +171,9 @@ def gradients_kernel(
     tl.store(partial_h + tl.program_id(0) * (N * N) + r * N + t, products, mask=(r < N) & (t < N))
 
 
-def _walk(tensors: tuple[Tensor, ...], n: int, block: int) -> tuple[tuple[int, ...], list[int], bool]:
+def _walk(shape: torch.Size, layouts: list[tuple[int, ...]], n: int, block: int) -> tuple[tuple[int, ...], list[int], bool]:
     """(tiles, items, rows, length) for tensors of one shape, their four strides each, and whether tiles span rows."""
-    lines, rows, length = tensors[0].shape
-    layouts = [x.stride() for x in tensors]
+    lines, rows, length = shape
     if length == 1:
         layouts = [(line, 0, row if rows > 1 else 1) for line, row, _ in layouts]
         rows, length = 1, rows
@@ -201,14 +192,34 @@ def _readable(x: Tensor) -> Tensor:
     return x.contiguous() if ASCEND and (x.stride(2) != 1 or 0 in x.stride()) else x
 
 
-def mix(x: Tensor, h: Tensor) -> Tensor:
-    x, n = _readable(x), h.shape[0]
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+@plan
+def _plan_mix(device: torch.device, shape: torch.Size, layout: tuple[int, ...], n: int, *h_strides: int) -> Launch:
     block = min(floor_pow2(MIX.values // n), MIX.longest)
-    sizes, strides, span = _walk((x,), n, block)
-    grid = programs(sizes[0], x.device)
-    launch(mix_kernel, grid, x, h, out, *sizes, *strides, *h.stride(), warps=MIX.warps, N=n, BLOCK=block, SPAN=span)
+    sizes, strides, span = _walk(shape, [layout], n, block)
+    grid = programs(sizes[0], device)
+    return Launch(mix_kernel, grid, *sizes, *strides, *h_strides, warps=MIX.warps, N=n, BLOCK=block, SPAN=span)
+
+
+def mix(x: Tensor, h: Tensor) -> Tensor:
+    x = _readable(x)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    _plan_mix(x.device, x.shape, x.stride(), h.shape[0], *h.stride())(x, h, out)
     return out
+
+
+@plan
+def _plan_gradients(
+    device: torch.device, shape: torch.Size, layouts: tuple[tuple[int, ...], ...], itemsize: int, n: int, *h_strides: int
+) -> Launch:
+    padded = PRODUCT_ROWS if ASCEND else ceil_pow2(n)
+    block = min(GRADIENTS.values * 2 // itemsize // ceil_pow2(n), GRADIENTS.longest)
+    sizes, strides, span = _walk(shape, list(layouts), n, block)
+    # A program takes enough tiles that its partial sums are under 1% of them. On NVIDIA it takes at most 16, as the
+    # matrix units round each addition towards zero.
+    shares = max(sizes[0] // cdiv(400 * n, block * itemsize), min(sizes[0], 1))
+    grid = programs(shares, device, per_sm=max(16, cdiv(sizes[0], 16 * cores(device))), cube=True)
+    constants = {"N": n, "PADDED": padded, "PIECES": PRODUCT_ROWS // padded, "BLOCK": block, "SPAN": span}
+    return Launch(gradients_kernel, grid, *sizes, *strides, *h_strides, warps=GRADIENTS.warps, **constants)
 
 
 def gradients(grad: Tensor, x: Tensor, h: Tensor, with_x: bool) -> tuple[Tensor, Tensor]:
@@ -216,22 +227,8 @@ def gradients(grad: Tensor, x: Tensor, h: Tensor, with_x: bool) -> tuple[Tensor,
     grad, x, n = _readable(grad), _readable(x), h.shape[0]
     if ASCEND and with_x:  # the vector cores mix and the cube cores sum, each in a kernel of its own
         return mix(grad, h.T), gradients(grad, x, h, False)[1]
-    padded = PRODUCT_ROWS if ASCEND else ceil_pow2(n)
-    block = min(GRADIENTS.values * 2 // x.element_size() // ceil_pow2(n), GRADIENTS.longest)
-    sizes, strides, span = _walk((grad, x), n, block)
-    grid = programs(sizes[0], x.device, per_sm=GRADIENTS.per_sm, cube=True)
+    launch = _plan_gradients(x.device, x.shape, (grad.stride(), x.stride()), x.itemsize, n, *h.stride())
     grad_x = x.new_empty(x.shape if with_x else 0)
-    partial_h = x.new_empty((grid, n, n), dtype=torch.float32)
-    launch(
-        gradients_kernel,
-        grid,
-        *(grad, x, h, grad_x if with_x else None, partial_h, *sizes, *strides, *h.stride()),
-        warps=GRADIENTS.warps,
-        stages=GRADIENTS.stages,
-        N=n,
-        PADDED=padded,
-        PIECES=PRODUCT_ROWS // padded,
-        BLOCK=block,
-        SPAN=span,
-    )
-    return grad_x, partial_h.sum(0)
+    partial_h = x.new_empty((launch.grid, n, n), dtype=torch.float32)
+    launch(grad, x, h, grad_x if with_x else None, partial_h)
+    return grad_x, sum_partials(partial_h)

@@ -7,12 +7,20 @@ subtraction: weighted -= c * sum(weighted).
 import triton
 import triton.language as tl
 
-from .lanes import broadcast_parts, fold, new_history, recall, remember, store_lane_sums
-from .primitives import exp, load_scalar, maximum, reciprocal, sigmoid, steps
+from .history import new_history, recall, remember
+from .lanes import broadcast_block, broadcast_parts, fold, store_lane_sums
+from .platform import ASCEND
+from .primitives import exp, load_scalar, maximum, reciprocal, sigmoid
 
 # The axis that a sum over each of these runs along.
 COLUMNS = tl.constexpr(0)
 ROWS = tl.constexpr(1)
+
+
+@triton.constexpr_function
+def _depth(n: int) -> int:
+    """How many iterations' sums the backward keeps on chip at a time."""
+    return 19 if n <= 4 and not ASCEND else 10
 
 
 @triton.jit
@@ -25,6 +33,11 @@ def logits_of(mixes: tl.tuple, parameters: tl.tuple) -> tl.tuple:
     """The logits of pre, post and comb."""
     scale, base = parameters
     return mixes[0] * scale[0] + base[0], mixes[1] * scale[1] + base[1], mixes[2] * scale[2] + base[2]
+
+
+@triton.jit
+def head_logits(mixes: tl.tensor, scale: tl.tensor, base: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return mixes * scale + broadcast_block(base, 1, N, mixes.shape[2])
 
 
 @triton.jit
@@ -75,32 +88,31 @@ def comb_matrix(
 
 @triton.jit
 def _iterations_backward(
-    first: tl.tensor, grad: tl.tensor, iters: tl.tensor, eps: tl.tensor, N: tl.constexpr, DEPTH: tl.constexpr
+    first: tl.tensor, grad: tl.tensor, iters: tl.tensor, eps: tl.tensor, N: tl.constexpr
 ) -> tl.tensor:
     """The weighted gradient of the `first` matrix, given the gradient of the last.
 
     Dividing by a sum is undone by multiplying with it, so only the sums are kept: those of DEPTH iterations at a time,
     last ones first. Each such segment is replayed from the start, which also restores entries that later underflow.
     """
+    DEPTH: tl.constexpr = _depth(N)
     weighted, column_like, row_like = grad, fold(first, COLUMNS, N, N), fold(first, ROWS, N, N)
+    column_history, row_history = new_history(column_like, DEPTH), new_history(row_like, DEPTH)
     for segment in range(tl.maximum(tl.cdiv(iters - 1, DEPTH), 1)):
         left = iters - 1 - segment * DEPTH
         count = tl.minimum(left, DEPTH)
         c = _iterate(first, left - count, eps, N)
-        column_history, row_history = new_history(column_like, DEPTH), new_history(row_like, DEPTH)
-        for step in steps(DEPTH):
-            if step < count:
-                c, column_sums = _normalise(c, eps, N, COLUMNS)
-                c, row_sums = _normalise(c, eps, N, ROWS)
-                column_history = remember(column_history, step, column_sums)
-                row_history = remember(row_history, step, row_sums)
+        for step in range(count):
+            c, column_sums = _normalise(c, eps, N, COLUMNS)
+            c, row_sums = _normalise(c, eps, N, ROWS)
+            column_history = remember(column_history, step, column_sums)
+            row_history = remember(row_history, step, row_sums)
         if segment == 0:  # the iterations end on columns
             last, sums = _normalise(c, eps, N, COLUMNS)
             weighted = _undo(last, last * weighted, sums, N, COLUMNS)[1]
-        for step in steps(DEPTH):
-            if DEPTH - 1 - step < count:
-                c, weighted = _undo(c, weighted, recall(row_history, DEPTH - 1 - step, row_like), N, ROWS)
-                c, weighted = _undo(c, weighted, recall(column_history, DEPTH - 1 - step, column_like), N, COLUMNS)
+        for back in range(count):
+            c, weighted = _undo(c, weighted, recall(row_history, count - 1 - back, row_like), N, ROWS)
+            c, weighted = _undo(c, weighted, recall(column_history, count - 1 - back, column_like), N, COLUMNS)
     return weighted
 
 
@@ -112,10 +124,9 @@ def _comb_backward(
     eps: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     first, shifted, softmax, sums = _start(logits, eps, N, DEEPSEEK)
-    weighted = _iterations_backward(first, grad, iters, eps, N, DEPTH)
+    weighted = _iterations_backward(first, grad, iters, eps, N)
     shares = softmax
     if DEEPSEEK:
         weighted *= softmax * reciprocal(maximum(first, 2e-38))
@@ -140,14 +151,13 @@ def weights_backward(
     eps: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> tl.tuple:
     """The gradient of the mixes, given `grads` of pre, post and comb.
 
     `partial` receives these tokens' share in the gradient of base, then in that of scale.
     """
     logits, scale = logits_of(mixes, parameters), parameters[0]
-    comb = _comb_backward(logits[2], grads[2], iters, eps, N, DEEPSEEK, DEPTH)
+    comb = _comb_backward(logits[2], grads[2], iters, eps, N, DEEPSEEK)
     parts = gate_backward(logits[0], grads[0]), 2 * gate_backward(logits[1], grads[1]), comb
     for k in tl.static_range(3):
         store_lane_sums(partial + k * N, parts[k], N if k == 2 else 1, N)

@@ -12,8 +12,7 @@ from ..backends import installed_triton, interpreted
 ASCEND = tl.constexpr(installed_triton() == "npu")
 INTERPRETED = tl.constexpr(interpreted())
 
-_GENERAL_LAUNCH = bool(ASCEND or INTERPRETED)
-MOST_LAUNCHERS = 4096
+_DIRECT = not (ASCEND or INTERPRETED)
 CPU_CORES = 4  # for the interpreter: so few that tile loops repeat
 
 T = TypeVar("T")
@@ -58,34 +57,40 @@ def programs(tiles: int, device: torch.device, *, per_sm: int | None = None, cub
     return min(tiles, cores(device) * per_sm) if per_sm else tiles
 
 
-_launchers: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
-
-
-def launch(kernel: Any, grid: int, *args: Any, warps: int = 4, stages: int = 1, **constants: Any) -> None:
-    """Run `grid` programs on the first argument's device and its current stream. An empty grid does nothing.
+class Launch:
+    """A kernel with its grid and all arguments but the tensors, which come first in its signature.
 
     On NVIDIA, Triton takes longer to find a compiled kernel than a small one takes to run. So a call that repeats an
-    earlier one in all but its addresses goes straight to the kernel that Triton chose then.
+    earlier one in dtypes and alignment goes straight to the kernel that Triton chose then.
     """
-    if grid == 0:
-        return
-    index = args[0].device.index
-    with torch.accelerator.device_index(index):
-        if index is None or _GENERAL_LAUNCH:
-            kernel[(grid,)](
-                *args, **constants, **per_chip(nvidia={"num_warps": warps, "num_stages": stages}, ascend={})
-            )
+
+    def __init__(self, kernel: Any, grid: int, *scalars: Any, warps: int = 4, stages: int = 1, early: bool = False, **constants: Any) -> None:
+        self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
+        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages}, ascend={})
+        if early:  # see handover.py
+            self.options["launch_pdl"] = True
+        self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        """Run on the first tensor's device and its current stream. Later ones may be None. An empty grid does nothing."""
+        if self.grid == 0:
             return
-        values, traits = list(args), [id(kernel), index, grid, warps, stages, *constants.values(), *args]
-        for position, x in enumerate(args):
-            if isinstance(x, torch.Tensor):
-                values[position] = address = x.data_ptr()
-                traits[position - len(args)] = x.dtype, address % 128
-        key = tuple(traits)
-        if found := _launchers.get(key):
-            found[0](*values, *found[1])
-            return
-        if len(_launchers) >= MOST_LAUNCHERS:
-            _launchers.clear()
-        compiled = kernel[(grid,)](*args, **constants, num_warps=warps, num_stages=stages)
-        _launchers[key] = compiled[grid, 1, 1], [constants[name] for name in kernel.arg_names[len(args) :]]
+        index = tensors[0].get_device()
+        direct = _DIRECT and index >= 0
+        if direct:
+            addresses = [None if x is None else x.data_ptr() for x in tensors]
+            key = (index, *[None if x is None else x.dtype for x in tensors], *[a and a % 16 for a in addresses])
+            if (found := self.known.get(key)) and index == torch._C._cuda_getDevice():
+                run, handles, rest = found
+                run(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(index), *handles, *addresses, *rest)
+                return
+        with torch.accelerator.device_index(index if index >= 0 else None):
+            compiled = self.kernel[(self.grid,)](*tensors, *self.scalars, **self.constants, **self.options)
+        if direct:
+            names = self.kernel.arg_names[len(tensors) + len(self.scalars) :]
+            handles = compiled.function, compiled.packed_metadata, None, None, None  # no launch hooks
+            self.known[key] = compiled.run, handles, (*self.scalars, *[self.constants[name] for name in names])
+
+
+# For functions that work out the launches for given sizes.
+plan = functools.lru_cache(maxsize=1024)

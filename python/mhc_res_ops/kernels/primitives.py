@@ -10,15 +10,12 @@ from .platform import ASCEND, INTERPRETED
 _NVIDIA = tl.constexpr(not ASCEND and not INTERPRETED)
 LOG_E = tl.constexpr(math.log2(math.e) if _NVIDIA else 1.0)
 
-# A loop of fixed length. NVIDIA needs it unrolled to keep values in registers; Ascend would hold every step's tiles in
-# its Unified Buffer at once.
-steps = range if INTERPRETED else tl.range if ASCEND else tl.static_range
-
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's cast truncates
+        x = x.to(tl.float32)
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)

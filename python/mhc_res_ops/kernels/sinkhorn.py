@@ -24,7 +24,7 @@ from .panels import (
     store_panel,
     total,
 )
-from .platform import cdiv, launch, programs
+from .platform import Launch, cdiv, plan, programs
 from .primitives import LOG_E, exp, logarithm, maximum, power, reciprocal
 
 # The backward keeps the potentials of this many iterations, and the first of each such segment.
@@ -53,10 +53,12 @@ def _prepare(
     tops = tl.where(present(place, 0, 2, L) > 0, tops, 0.0)
     sums, kept = tl.zeros_like(tops), panel_of(0.0, L)
     for panel in range(panels):
-        logits = load_panel(x, stride, place, panel, -float("inf"), L) - tops
+        given = load_panel(x, stride, place, panel, -float("inf"), L)
+        logits = given - tops
         sums += total(exp(logits), 1, L)
+        lost = tl.where(logits > -float("inf"), given - logits - tops, 0.0)  # to rounding, in a row far below the rest
         logits = tl.where(present(place, panel, 1, L) > 0, logits, 0.0)
-        kept = keep(scratch, panel, (logits - peak(logits, 2, L)) * LOG_E, L)
+        kept = keep(scratch, panel, (logits - peak(logits, 2, L) + lost) * LOG_E, L)
     if not L.RESIDENT:
         tl.debug_barrier()
     return kept, _potentials(sums, place, L), tops
@@ -101,9 +103,9 @@ def _slot(step: tl.tensor, iters: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor
 @triton.jit(do_not_specialize=["stride", "matrices", "rows", "columns", "iters"])
 def sinkhorn_kernel(
     x: tl.tensor,
-    stride: tl.tensor,
     out: tl.tensor,
     scratch: tl.tensor,
+    stride: tl.tensor,
     matrices: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -126,12 +128,12 @@ def sinkhorn_kernel(
 @triton.jit(do_not_specialize=["stride", "grad_stride", "matrices", "rows", "columns", "iters"])
 def sinkhorn_backward_kernel(
     x: tl.tensor,
-    stride: tl.tensor,
     grad: tl.tensor,
-    grad_stride: tl.tensor,
     grad_x: tl.tensor,
     scratch: tl.tensor,
     history: tl.tensor,
+    stride: tl.tensor,
+    grad_stride: tl.tensor,
     matrices: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -188,36 +190,36 @@ def sinkhorn_backward_kernel(
         tl.debug_barrier()
 
 
-def _launch(kernel: triton.JITFunction, inputs: tuple[Tensor, ...], iters: int) -> Tensor:
-    """`inputs` are the logits, and for the backward the output's gradient."""
-    x = inputs[0]
-    rows, columns = x.shape[-2:]
-    matrices, backward = x.numel() // (rows * columns), len(inputs) > 1
+@plan
+def _plan(device: torch.device, shape: torch.Size, iters: int, *strides: int) -> tuple[Launch, list[int]]:
+    """The forward for one stride, or the backward for two; and the sizes of its scratch buffers."""
+    rows, columns = shape[-2:]
+    matrices, backward = shape.numel() // (rows * columns), len(strides) > 1
     layout = layout_for(rows, columns)
     # Scratch memory goes by the program, so a kernel that uses any starts no more programs than can run at once.
     per_sm = cdiv(WARPS_PER_SM, layout.warps) if backward or not layout.RESIDENT else None
-    grid = programs(cdiv(matrices, layout.GROUP), x.device, per_sm=per_sm)
-    lines = [0 if layout.RESIDENT else len(inputs) * cdiv(rows, layout.ROWS) * layout.ROWS]
+    grid = programs(cdiv(matrices, layout.GROUP), device, per_sm=per_sm)
+    lines = [0 if layout.RESIDENT else len(strides) * cdiv(rows, layout.ROWS) * layout.ROWS]
+    kernel, constants = sinkhorn_kernel, {}
     if backward:
         lines.append(min(iters, SEGMENT) + cdiv(iters, SEGMENT))
+        kernel, constants = sinkhorn_backward_kernel, {"SEGMENT": SEGMENT}
+    launch = Launch(kernel, grid, *strides, matrices, rows, columns, iters, warps=layout.warps, L=layout, **constants)
+    return launch, [grid * count * layout.line for count in lines]
+
+
+def _run(inputs: tuple[Tensor, ...], iters: int) -> Tensor:
+    x = inputs[0]
+    rows, strides = zip(*[as_rows(tensor, x.shape[-2] * x.shape[-1]) for tensor in inputs], strict=True)
+    launch, scratch = _plan(x.device, x.shape, iters, *strides)
     out = x.new_empty(x.shape)
-    launch(
-        kernel,
-        grid,
-        *(value for tensor in inputs for value in as_rows(tensor, rows * columns)),
-        out,
-        *(x.new_empty(grid * count * layout.line, dtype=torch.float32) for count in lines),
-        *(matrices, rows, columns, iters),
-        warps=layout.warps,
-        L=layout,
-        **({"SEGMENT": SEGMENT} if backward else {}),
-    )
+    launch(*rows, out, *[x.new_empty(size, dtype=torch.float32) for size in scratch])
     return out
 
 
 def forward(log_alpha: Tensor, iters: int) -> Tensor:
-    return _launch(sinkhorn_kernel, (log_alpha,), iters)
+    return _run((log_alpha,), iters)
 
 
 def backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
-    return _launch(sinkhorn_backward_kernel, (log_alpha, grad), iters)
+    return _run((log_alpha, grad), iters)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .lanes import as_rows, load_block, load_parts, store_block, store_parts, tile_rows
 from .mixing_weights import comb_matrix, load_parameters, logits_of, post_gate, pre_gate, weights_backward
-from .platform import cdiv, launch, per_chip, programs
+from .partials import sum_partials
+from .platform import Launch, cdiv, per_chip, plan, programs
 
 # By N. Tokens in a tile: one warp on NVIDIA, so that few tokens still reach every multiprocessor; on Ascend, what the
 # Unified Buffer holds.
@@ -19,14 +20,11 @@ FORWARD_GROUP = per_chip(
 BACKWARD_GROUP = per_chip(
     nvidia=FORWARD_GROUP, ascend={1: 128, 2: 128, 3: 128, 4: 64, 5: 64, 6: 32, 7: 32, 8: 32}, interpreter=FORWARD_GROUP
 )
-# Iterations whose sums the backward keeps on chip at a time.
-DEPTH = per_chip(nvidia={1: 10, 2: 10, 3: 10, 4: 10, 5: 7, 6: 5, 7: 4, 8: 3}, ascend=dict.fromkeys(range(1, 9), 10))
 
 
 @triton.jit(do_not_specialize=["tokens", "iters"])
 def split_sinkhorn_kernel(
     mixes: tl.tensor,
-    mixes_stride: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
     pre: tl.tensor,
@@ -35,6 +33,7 @@ def split_sinkhorn_kernel(
     tokens: tl.tensor,
     iters: tl.tensor,
     eps: tl.tensor,
+    mixes_stride: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -51,24 +50,23 @@ def split_sinkhorn_kernel(
 @triton.jit(do_not_specialize=["tokens", "iters"])
 def split_sinkhorn_backward_kernel(
     mixes: tl.tensor,
-    mixes_stride: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
     grad_pre: tl.tensor,
-    pre_stride: tl.tensor,
     grad_post: tl.tensor,
-    post_stride: tl.tensor,
     grad_comb: tl.tensor,
-    comb_stride: tl.tensor,
     grad_mixes: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
     iters: tl.tensor,
     eps: tl.tensor,
+    mixes_stride: tl.tensor,
+    pre_stride: tl.tensor,
+    post_stride: tl.tensor,
+    comb_stride: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
     GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> None:
     """The gradient of the mixes, and in partials[tile] the tile's share of the gradients of base, then scale."""
     parameters = load_parameters(scale, base, N, GROUP)
@@ -81,60 +79,35 @@ def split_sinkhorn_backward_kernel(
             load_block(grad_comb, comb_stride, rows, N, N, GROUP),
         )
         partial = partials + tl.cast(tile, tl.int64) * ((2 + N) * N + 3)
-        grads = weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK, DEPTH)
-        store_parts(grad_mixes, rows, grads, N)
+        store_parts(grad_mixes, (2 + N) * N, rows, weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK), N)
+
+
+@plan
+def _plan(backward: bool, device: torch.device, tokens: int, options: tuple[int, int, float, bool], *strides: int) -> Launch:
+    n, iters, eps, deepseek = options
+    kernel, groups = (split_sinkhorn_backward_kernel, BACKWARD_GROUP) if backward else (split_sinkhorn_kernel, FORWARD_GROUP)
+    grid = programs(cdiv(tokens, groups[n]), device)
+    return Launch(kernel, grid, tokens, iters, float(eps), *strides, warps=1, N=n, DEEPSEEK=deepseek, GROUP=groups[n])
 
 
 def forward(
-    mixes: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    outputs: tuple[Tensor, ...],
-    n: int,
-    iters: int,
-    eps: float,
-    deepseek: bool,
+    mixes: Tensor, scale: Tensor, base: Tensor, outputs: tuple[Tensor, ...], options: tuple[int, int, float, bool]
 ) -> None:
-    """Fill `outputs`, which are pre, post and comb."""
-    width, group = (2 + n) * n, FORWARD_GROUP[n]
-    tokens = mixes.numel() // width
-    launch(
-        split_sinkhorn_kernel,
-        programs(cdiv(tokens, group), mixes.device),
-        *(*as_rows(mixes, width), scale.contiguous(), base.contiguous(), *outputs, tokens, iters, eps),
-        warps=1,
-        N=n,
-        DEEPSEEK=deepseek,
-        GROUP=group,
-    )
+    """Fill `outputs`, which are pre, post and comb. `options` are n, iters, eps and whether the convention is DeepSeek's."""
+    width = mixes.shape[-1]
+    rows, stride = as_rows(mixes, width)
+    _plan(False, mixes.device, mixes.numel() // width, options, stride)(rows, scale.contiguous(), base.contiguous(), *outputs)
 
 
 def backward(
-    mixes: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    grads: tuple[Tensor | None, ...],
-    n: int,
-    iters: int,
-    eps: float,
-    deepseek: bool,
+    mixes: Tensor, scale: Tensor, base: Tensor, grads: tuple[Tensor | None, ...], options: tuple[int, int, float, bool]
 ) -> tuple[Tensor, Tensor]:
     """The gradient of the mixes, and those of base and scale in one float32 vector."""
-    width, group = (2 + n) * n, BACKWARD_GROUP[n]
+    n, width = options[0], mixes.shape[-1]
     tokens = mixes.numel() // width
-    tiles = cdiv(tokens, group)
+    rows, strides = zip(*map(as_rows, (mixes, *grads), (width, n, n, n * n)), strict=True)
     grad_mixes = mixes.new_empty(mixes.shape)
-    partials = mixes.new_empty((tiles, width + 3), dtype=torch.float32)
-    launch(
-        split_sinkhorn_backward_kernel,
-        programs(tiles, mixes.device),
-        *(*as_rows(mixes, width), scale.contiguous(), base.contiguous()),
-        *(*as_rows(grads[0], n), *as_rows(grads[1], n), *as_rows(grads[2], n * n)),
-        *(grad_mixes, partials, tokens, iters, eps),
-        warps=1,
-        N=n,
-        DEEPSEEK=deepseek,
-        GROUP=group,
-        DEPTH=DEPTH[n],
-    )
-    return grad_mixes, partials.sum(0)
+    partials = mixes.new_empty((cdiv(tokens, BACKWARD_GROUP[n]), width + 3), dtype=torch.float32)
+    launch = _plan(True, mixes.device, tokens, options, *strides)
+    launch(rows[0], scale.contiguous(), base.contiguous(), *rows[1:], grad_mixes, partials)
+    return grad_mixes, sum_partials(partials)

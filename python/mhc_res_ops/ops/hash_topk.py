@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import requested, resolve
 from . import require
-from .library import differentiate, operator
+from .library import differentiable, operator
 
 MAX_CHOSEN = 64
 MAX_ROWS = 2**30  # of the table, and experts: both are indexed in 32 bits
@@ -66,7 +66,18 @@ def _empty_outputs(logits: Tensor, input_ids: Tensor, table: Tensor, shared: int
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-@operator(fake=_empty_outputs)
+@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape))
+def _hash_topk_backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
+    import mhc_res_ops.kernels.hash_topk as kernels
+
+    return kernels.backward((logits, input_ids, table), grad)
+
+
+def _backward(ctx: Any, grad: Tensor, grad_ids: None, *inputs: Any) -> Tensor:
+    return _hash_topk_backward(grad, *inputs[:3])
+
+
+@differentiable(_empty_outputs, reference.hash_topk, _backward, tensors=3)
 def _hash_topk(
     logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, scaling: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
@@ -75,19 +86,5 @@ def _hash_topk(
     import mhc_res_ops.kernels.hash_topk as kernels
 
     weights, ids = _empty_outputs(logits, input_ids, table, shared)
-    kernels.forward(logits, input_ids, table, weights, ids, 1 / scaling)
+    kernels.forward((logits, input_ids, table), weights, ids, 1 / scaling)
     return weights, ids
-
-
-@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape))
-def _hash_topk_backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
-    import mhc_res_ops.kernels.hash_topk as kernels
-
-    return kernels.backward(grad, logits, input_ids, table)
-
-
-def _backward(ctx: Any, grad: Tensor, grad_ids: None, *inputs: Any) -> Tensor:
-    return _hash_topk_backward(grad, *inputs[:3])
-
-
-differentiate(_hash_topk, reference.hash_topk, _backward, tensors=3)

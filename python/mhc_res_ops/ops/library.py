@@ -12,6 +12,7 @@ from ..backends import takes_reference
 _library = torch.library.Library("mhc_res_ops", "DEF")
 
 Function = Callable[..., Any]
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def operator(fake: Function) -> Callable[[Function], Any]:
@@ -44,31 +45,73 @@ def _pull_back(reference: Function, inputs: list[Any], grads: tuple[Tensor | Non
     return [results.get(i) for i in range(len(inputs))]
 
 
-def differentiate(op: Any, reference: Function, kernel_backward: Function, tensors: int) -> None:
-    """Give a backward to `op`, whose arguments are `tensors` tensors, then its options, then the backend.
+def _is_plain_eager(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether nothing traces, transforms or subclasses this call, so that the dispatcher would only pass it on."""
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN or x.is_meta or x.is_neg()):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
-    Only the inputs are saved. The reference backend differentiates `reference(*tensors, *options)`. The others call
+
+def differentiable(
+    fake: Function, reference: Function, kernel_backward: Function, tensors: int, extras: int = 0
+) -> Callable[[Function], Function]:
+    """`operator` with a backward, for a function of `tensors` tensors, then its options, then the backend.
+
+    The reference backend differentiates `reference(*tensors, *options)`. The others call
     `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradient(s).
-    An output that the loss does not use has the gradient None.
+    An output that the loss does not use has the gradient None. The function's last `extras` outputs are for
+    `kernel_backward` alone, which gets them after the options.
+
+    Plain eager calls skip the dispatcher, whose two trips into Python would double their cost.
     """
     kernel_backward = once_differentiable(kernel_backward)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:tensors])
+        kept = output[-extras:] if extras else ()
+        ctx.mark_non_differentiable(*kept)
+        ctx.save_for_backward(*inputs[:tensors], *kept)
         ctx.options, ctx.backend = inputs[tensors:-1], inputs[-1]
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = [*ctx.saved_tensors, *ctx.options]
+        saved, grads = ctx.saved_tensors, grads[: len(grads) - extras]
+        inputs = [*saved[:tensors], *ctx.options]
         if all(grad is None for grad in grads):
             results = []
         elif takes_reference(ctx.backend, inputs[0].device):
             results = _pull_back(reference, inputs, grads)
         else:
-            results = kernel_backward(ctx, *grads, *inputs)
+            results = kernel_backward(ctx, *grads, *inputs, *saved[tensors:])
             results = [results] if isinstance(results, Tensor) else results
         return tuple(
             results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
         )
 
-    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+    def register(function: Function) -> Function:
+        op = operator(fake)(function)
+        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = function(*arguments)
+            setup_context(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        recorded: Any = type(function.__name__.removeprefix("_"), (torch.autograd.Function,), methods)
+
+        def call(*arguments: Any) -> Any:
+            if torch.compiler.is_compiling() or not _is_plain_eager(arguments[:tensors]):
+                return op(*arguments)
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:tensors]):
+                return recorded.apply(*arguments)
+            return function(*arguments)
+
+        return call
+
+    return register

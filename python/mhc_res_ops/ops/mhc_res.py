@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import requested, resolve
 from . import require
-from .library import differentiate, operator
+from .library import differentiable, operator
 
 MAX_STREAMS = 16
 
@@ -49,18 +49,6 @@ def _mix_ascendc(x: Tensor, h_res: Tensor) -> Tensor:
     return extension.mhc_res(x.contiguous(), h_res if h_res.dtype == x.dtype else h_res.float())
 
 
-@operator(fake=lambda x, h_res, backend=None: x.new_empty(x.shape))
-def _mhc_res(x: Tensor, h_res: Tensor, backend: str | None = None) -> Tensor:
-    backend = resolve(backend, x.device, True)
-    if backend == "reference":
-        return reference.mhc_res(x, h_res)
-    if backend == "ascendc":
-        return _mix_ascendc(x, h_res)
-    import mhc_res_ops.kernels.mhc_res as kernels
-
-    return kernels.mix(x, h_res)
-
-
 def _fake_backward(grad: Tensor, x: Tensor, h_res: Tensor, with_x: bool, backend: str | None) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape if with_x else 0), h_res.new_empty(h_res.shape, dtype=torch.float32)
 
@@ -83,7 +71,16 @@ def _backward(ctx: Any, grad: Tensor, x: Tensor, h_res: Tensor) -> Tensor | tupl
     with_x, with_h = ctx.needs_input_grad[:2]
     if with_h:
         return _mhc_res_backward(grad, x, h_res, with_x, ctx.backend)
-    return _mhc_res(grad, h_res.T, ctx.backend)
+    return torch.ops.mhc_res_ops.mhc_res(grad, h_res.T, ctx.backend)
 
 
-differentiate(_mhc_res, reference.mhc_res, _backward, tensors=2)
+@differentiable(lambda x, h_res, backend: x.new_empty(x.shape), reference.mhc_res, _backward, tensors=2)
+def _mhc_res(x: Tensor, h_res: Tensor, backend: str | None) -> Tensor:
+    backend = resolve(backend, x.device, True)
+    if backend == "reference":
+        return reference.mhc_res(x, h_res).detach()  # no view, so that it can be changed in place
+    if backend == "ascendc":
+        return _mix_ascendc(x, h_res)
+    import mhc_res_ops.kernels.mhc_res as kernels
+
+    return kernels.mix(x, h_res)

@@ -1,7 +1,6 @@
 """Argument checks. Each error names the argument, what it got and what is allowed."""
 
 import math
-import numbers
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, b
     if value.layout != torch.strided:
         raise TypeError(f"{name} must have layout torch.strided, got {value.layout}")
     if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on {beside.device} like the first argument, got {value.device}")
+        raise ValueError(f"{name} must be on {beside.device} with the other tensors, got {value.device}")
 
 
 def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
@@ -32,15 +31,21 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...]) -> None:
         raise wrong_shape(name, value, str(list(expected)))
 
 
+def shaped(name: str, value: Tensor, expected: tuple[int, ...], beside: Tensor) -> None:
+    """`value` is a floating tensor of this shape, on the device of `beside`."""
+    tensor(name, value, FLOATS, beside)
+    shape(name, value, expected)
+
+
 def integer(name: str, value: object, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < least or value > most:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
 def number(name: str, value: object, least: float = 0.0) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, torch.SymFloat, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat)):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     if not least <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least {least}, got {value}")

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import requested, resolve
 from . import require
-from .library import differentiate, operator
+from .library import differentiable, operator
 
 MAX_ITERS = 1000
 MAX_KERNEL_SIDE = 256
@@ -32,19 +32,16 @@ def _empty_like(x: Tensor, *_: Any) -> Tensor:
 
 
 @operator(fake=_empty_like)
-def _sinkhorn(log_alpha: Tensor, iters: int, backend: str | None) -> Tensor:
-    if resolve(backend, log_alpha.device) == "reference":
-        return reference.sinkhorn(log_alpha, iters)
-    import mhc_res_ops.kernels.sinkhorn as kernels
-
-    return kernels.forward(log_alpha, iters)
-
-
-@operator(fake=_empty_like)
 def _sinkhorn_backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
     import mhc_res_ops.kernels.sinkhorn as kernels
 
     return kernels.backward(grad, log_alpha, iters)
 
 
-differentiate(_sinkhorn, reference.sinkhorn, lambda ctx, *arguments: _sinkhorn_backward(*arguments), tensors=1)
+@differentiable(_empty_like, reference.sinkhorn, lambda ctx, *arguments: _sinkhorn_backward(*arguments), tensors=1)
+def _sinkhorn(log_alpha: Tensor, iters: int, backend: str | None) -> Tensor:
+    if resolve(backend, log_alpha.device) == "reference":
+        return reference.sinkhorn(log_alpha, iters)
+    import mhc_res_ops.kernels.sinkhorn as kernels
+
+    return kernels.forward(log_alpha, iters)

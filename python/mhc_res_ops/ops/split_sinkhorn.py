@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..backends import requested, resolve
 from . import require
-from .library import differentiate, operator
+from .library import differentiable, operator
 
 MAX_STREAMS = 8
 MAX_ITERS = 100
@@ -37,9 +37,8 @@ def hc_split_sinkhorn(
     width = (2 + hc_mult) * hc_mult
     if mixes.shape[-1:] != (width,):
         raise require.wrong_shape("mixes", mixes, f"[..., {width}] with hc_mult = {hc_mult}")
-    for name, value, size in ("hc_scale", hc_scale, 3), ("hc_base", hc_base, width):
-        require.tensor(name, value, beside=mixes)
-        require.shape(name, value, (size,))
+    require.shaped("hc_scale", hc_scale, (3,), mixes)
+    require.shaped("hc_base", hc_base, (width,), mixes)
     return _hc_split_sinkhorn(mixes, hc_scale, hc_base, hc_mult, sinkhorn_iters, eps, convention, requested())
 
 
@@ -56,19 +55,6 @@ def _reference(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _empty_outputs(mixes: Tensor, scale: Tensor, base: Tensor, n: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     gate = (*mixes.shape[:-1], n)
     return mixes.new_empty(gate), mixes.new_empty(gate), mixes.new_empty((*gate, n))
-
-
-@operator(fake=_empty_outputs)
-def _hc_split_sinkhorn(
-    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, convention: str, backend: str | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if resolve(backend, mixes.device) == "reference":
-        return _reference(mixes, scale, base, n, iters, eps, convention)
-    import mhc_res_ops.kernels.split_sinkhorn as kernels
-
-    outputs = _empty_outputs(mixes, scale, base, n)
-    kernels.forward(mixes, scale, base, outputs, n, iters, eps, convention == "deepseek")
-    return outputs
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -92,7 +78,7 @@ def _hc_split_sinkhorn_backward(
     import mhc_res_ops.kernels.split_sinkhorn as kernels
 
     grads = grad_pre, grad_post, grad_comb
-    return kernels.backward(mixes, scale, base, grads, n, iters, eps, convention == "deepseek")
+    return kernels.backward(mixes, scale, base, grads, (n, iters, eps, convention == "deepseek"))
 
 
 def _backward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -100,4 +86,14 @@ def _backward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
     return grad_mixes, parameters[-3:], parameters[:-3]
 
 
-differentiate(_hc_split_sinkhorn, _reference, _backward, tensors=3)
+@differentiable(_empty_outputs, _reference, _backward, tensors=3)
+def _hc_split_sinkhorn(
+    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, convention: str, backend: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if resolve(backend, mixes.device) == "reference":
+        return _reference(mixes, scale, base, n, iters, eps, convention)
+    import mhc_res_ops.kernels.split_sinkhorn as kernels
+
+    outputs = _empty_outputs(mixes, scale, base, n)
+    kernels.forward(mixes, scale, base, outputs, (n, iters, eps, convention == "deepseek"))
+    return outputs

@@ -1,0 +1,48 @@
+"""Matrix products at float32 accuracy from the bfloat16 matrix units.
+
+A float32 value is the sum of three bfloat16 parts, and the product of two parts is exact. Two parts hold 16 bits, which
+is all of a float16, and 256 times finer than the bfloat16 streams that they are used beside.
+"""
+
+import triton
+import triton.language as tl
+
+from .platform import ASCEND
+from .primitives import dot, narrow
+
+
+@triton.constexpr_function
+def part_count(streams: tl.dtype) -> int:
+    """How many parts a float32 operand has beside streams of this dtype."""
+    return 3 if streams.primitive_bitwidth == 32 else 2
+
+
+@triton.jit
+def parts_of(x: tl.tensor, STREAMS: tl.constexpr) -> tl.tuple:
+    """`x` as an operand of `dot_parts`, beside streams of the dtype STREAMS."""
+    if x.dtype == tl.bfloat16 and STREAMS == tl.bfloat16:
+        parts = (x,)
+    elif ASCEND and STREAMS != tl.bfloat16:  # the cube unit multiplies float32 itself
+        parts = (x.to(tl.float32),)
+    else:
+        rest, parts = x.to(tl.float32), ()
+        for _ in tl.static_range(part_count(STREAMS)):
+            part = narrow(rest, tl.bfloat16)
+            rest -= part.to(tl.float32)
+            parts += (part,)
+    return parts
+
+
+@triton.jit
+def transposed(parts: tl.tuple) -> tl.tuple:
+    return [part.T for part in parts]
+
+
+@triton.jit
+def dot_parts(a: tl.tuple, b: tl.tuple, total: tl.tensor, A_STEP: tl.constexpr = 1) -> tl.tensor:
+    """total + a @ b, without the products that are finer than the finest part. a[i] starts at part i * A_STEP."""
+    for i in tl.static_range(len(a)):
+        for j in tl.static_range(len(b)):
+            if i * A_STEP + j < len(b) or j == 0:
+                total = dot(a[i], b[j], total)
+    return total

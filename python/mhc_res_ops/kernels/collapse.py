@@ -22,7 +22,9 @@ def rms_factor(squares: tl.tensor, count: tl.constexpr, eps: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _sum_slices(partials: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SLICES: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+def _sum_slices(
+    partials: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SLICES: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
     STEP: tl.constexpr = min(padded(SLICES), max(8192 // offsets.numel, 1))
     total = tl.zeros((STEP, offsets.numel), tl.float32)
     for first in range(0, SLICES, STEP):
@@ -43,25 +45,28 @@ def _find_weights(
     options: tl.tuple,
     S: tl.constexpr,
     TOKENS: tl.constexpr,
+    GROUP: tl.constexpr,
     SLICES: tl.constexpr,
     DEEPSEEK: tl.constexpr,
 ) -> None:
-    """Write the statistics of a tile's tokens, and post and comb unless they are None."""
+    """Write the statistics of GROUP of a tile's tokens, and post and comb unless they are None."""
     iters, eps, rms_eps = options
-    ROWS: tl.constexpr = padded(S.MIXES)
     STRIDE: tl.constexpr = (S.MIXES + 1) * TOKENS
-    lane, flat, mix = tl.arange(0, TOKENS), tl.arange(0, ROWS * TOKENS), tl.arange(0, ROWS)[None, :]
-    products = _sum_slices(partials, flat, flat < S.MIXES * TOKENS, SLICES, STRIDE).reshape(ROWS, TOKENS)
-    factor = rms_factor(_sum_slices(partials + S.MIXES * TOKENS, lane, lane < TOKENS, SLICES, STRIDE), S.N * S.D, rms_eps)
-    at = stats + (rows[0] + lane[:, None]) * S.stats + mix
-    tl.store(at, (products * factor[None, :]).T, mask=(lane[:, None] < rows[1]) & (mix < S.MIXES))
-    store_block(stats + S.MIXES + S.N, S.stats, rows, factor.reshape(1, 1, TOKENS), 1, 1)
+    ROWS: tl.constexpr = padded(S.MIXES + 1)
+    flat, row = tl.arange(0, ROWS * GROUP), tl.arange(0, ROWS)[:, None]
+    offsets = flat if GROUP == TOKENS else flat // GROUP * TOKENS + flat % GROUP
+    sums = _sum_slices(partials, offsets, flat < (S.MIXES + 1) * GROUP, SLICES, STRIDE).reshape(ROWS, GROUP)
+    squares = tl.sum(tl.where(row.to(tl.float32) == S.MIXES, sums, 0.0), 0, keep_dims=True)
+    factor = rms_factor(squares, S.N * S.D, rms_eps)
+    token, mix = tl.arange(0, GROUP)[:, None], tl.arange(0, ROWS)[None, :]
+    tl.store(stats + (rows[0] + token) * S.stats + mix, (sums * factor).T, mask=(token < rows[1]) & (mix < S.MIXES))
+    store_block(stats + S.MIXES + S.N, S.stats, rows, factor.reshape(1, 1, GROUP), 1, 1)
     tl.debug_barrier()
     if comb is None:
-        logits = head_logits(load_block(stats, S.stats, rows, 1, S.N, TOKENS), load_scalar(scale), base, S.N)
+        logits = head_logits(load_block(stats, S.stats, rows, 1, S.N, GROUP), load_scalar(scale), base, S.N)
         store_block(stats + S.MIXES, S.stats, rows, pre_gate(logits, eps), 1, S.N)
     else:
-        parts = logits_of(load_parts(stats, S.stats, rows, S.N, TOKENS), load_parameters(scale, base, S.N, TOKENS))
+        parts = logits_of(load_parts(stats, S.stats, rows, S.N, GROUP), load_parameters(scale, base, S.N, GROUP))
         store_block(stats + S.MIXES, S.stats, rows, pre_gate(parts[0], eps), 1, S.N)
         store_block(post, S.N, rows, post_gate(parts[1]), 1, S.N)
         store_block(comb, S.N * S.N, rows, comb_matrix(parts[2], iters, eps, S.N, DEEPSEEK), S.N, S.N)
@@ -69,16 +74,29 @@ def _find_weights(
 
 @triton.jit
 def _pre_from_partials(
-    partials: tl.tensor, scale: tl.tensor, base: tl.tensor, options: tl.tuple, S: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr
+    partials: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    options: tl.tuple,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> tl.tuple:
     """`partials` points at one token's lane."""
     _iters, eps, rms_eps = options
-    k = tl.arange(0, padded(S.N + 1))
-    sums = _sum_slices(partials, tl.where(k < S.N, k, S.MIXES) * TOKENS, k <= S.N, SLICES, (S.MIXES + 1) * TOKENS)
-    factor = rms_factor(tl.sum(tl.where(k == S.N, sums, 0.0)), S.N * S.D, rms_eps)
+    STEP: tl.constexpr = min(padded(SLICES), 32)  # every warp sums by itself, without barriers
+    sums = ()
+    for k in tl.static_range(S.N + 1):
+        total = tl.zeros((STEP,), tl.float32)
+        for first in range(0, SLICES, STEP):
+            piece = first + tl.arange(0, STEP)
+            at = partials + (piece * (S.MIXES + 1) + (S.MIXES if k == S.N else k)) * TOKENS
+            total += tl.load(at, mask=piece < SLICES, other=0.0)
+        sums += (total,)
+    factor = rms_factor(tl.sum(sums[S.N]), S.N * S.D, rms_eps) * load_scalar(scale)
     pre = ()
     for i in tl.static_range(S.N + 0):
-        pre += (pre_gate(tl.sum(tl.where(k == i, sums, 0.0)) * factor * load_scalar(scale) + load_scalar(base + i), eps),)
+        pre += (pre_gate(tl.sum(sums[i]) * factor + load_scalar(base + i), eps),)
     return pre
 
 
@@ -88,9 +106,19 @@ def load_norm_weight(weight: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _store_y(
+    y: tl.tensor, place: tl.tuple, total: tl.tensor, factor: tl.tensor, norm_weight: tl.tensor, S: tl.constexpr
+) -> None:
+    if norm_weight is not None:
+        total = total * factor * load_norm_weight(norm_weight, place, S)
+    store_tile(y, place, (total,), S, True)
+
+
+@triton.jit
 def _collapse(
     x: tl.tensor,
     strides: tl.tuple,
+    streams: tl.tuple,
     pre: tl.tuple,
     norm_weight: tl.tensor,
     norm_eps: tl.tensor,
@@ -99,26 +127,32 @@ def _collapse(
     first: tl.tensor,
     S: tl.constexpr,
     SPAN: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    """One token's SPAN columns from `first` on. With a norm that is all of them, twice if they exceed a tile."""
-    factor = 1.0
-    if norm_weight is not None and SPAN > COLUMNS:
-        squares = tl.zeros((1, COLUMNS), tl.float32)
-        for column in range(0, SPAN, COLUMNS):
-            total = weighted_sum(load_tile(x, strides[0], strides[1], tile_place(rows, column, S, 1, COLUMNS), S.N, S), pre)
-            squares += total * total
+    """One token's SPAN columns from `first` on, of which `streams` is the first tile.
+
+    With a norm the span is the whole token, and any further tiles are read twice.
+    """
+    COLUMNS: tl.constexpr = streams[0].shape[1]
+    head, factor = weighted_sum(streams, pre), 1.0
+    if norm_weight is not None:
+        squares = head * head
+        for column in range(COLUMNS, SPAN, COLUMNS):
+            rest = weighted_sum(
+                load_tile(x, strides[0], strides[1], tile_place(rows, column, S, 1, COLUMNS), S.N, S), pre
+            )
+            squares += rest * rest
         factor = rms_factor(tl.sum(squares, 1, keep_dims=True), S.D, norm_eps)
-    for column in range(0, SPAN, COLUMNS):
+    _store_y(y, tile_place(rows, first, S, 1, COLUMNS), head, factor, norm_weight, S)
+    for column in range(COLUMNS, SPAN, COLUMNS):
         place = tile_place(rows, first + column, S, 1, COLUMNS)
-        total = weighted_sum(load_tile(x, strides[0], strides[1], place, S.N, S, True), pre)
-        if norm_weight is not None:
-            if SPAN > COLUMNS:
-                total *= factor
-            else:
-                total *= rms_factor(tl.sum(total * total, 1, keep_dims=True), S.D, norm_eps)
-            total *= load_norm_weight(norm_weight, place, S)
-        store_tile(y, place, (total,), S, True)
+        _store_y(
+            y,
+            place,
+            weighted_sum(load_tile(x, strides[0], strides[1], place, S.N, S, True), pre),
+            factor,
+            norm_weight,
+            S,
+        )
 
 
 @triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "iters"])
@@ -152,7 +186,7 @@ def collapse_kernel(
     DEEPSEEK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A tile has WEIGHTS (0 or 1) pieces of work that find its weights, then SPANS for each token that collapse it."""
+    """A tile has WEIGHTS pieces of work that find its weights, then SPANS for each token that collapse it."""
     PIECES: tl.constexpr = WEIGHTS + TOKENS * SPANS
     options = (iters, eps, rms_eps)
     for work in range(tl.program_id(0), tiles * PIECES, tl.num_programs(0)):
@@ -164,14 +198,19 @@ def collapse_kernel(
         partial = partials + tl.cast(tile, tl.int64) * (SLICES * (S.MIXES + 1) * TOKENS)
         rows = tile_rows(first_tile + tile, tokens, TOKENS)
         if WEIGHTS > 0 and piece < 0:
-            _find_weights(partial, scale, base, stats, post, comb, rows, options, S, TOKENS, SLICES, DEEPSEEK)
+            GROUP: tl.constexpr = TOKENS // WEIGHTS
+            group = tile_rows((first_tile + tile) * WEIGHTS + piece + WEIGHTS, tokens, GROUP)
+            lanes = partial + (piece + WEIGHTS) * GROUP
+            _find_weights(lanes, scale, base, stats, post, comb, group, options, S, TOKENS, GROUP, SLICES, DEEPSEEK)
         if SPANS > 0 and (piece >= 0) & (piece < rows[1] * SPANS):
             token = tile_rows(rows[0] + piece // SPANS, tokens, 1)
+            first = piece % SPANS * SPAN
+            streams = load_tile(x, token_stride, stream_stride, tile_place(token, first, S, 1, COLUMNS), S.N, S, True)
             if WEIGHTS > 0:
                 pre = _pre_from_partials(partial + piece // SPANS, scale, base, options, S, TOKENS, SLICES)
             else:
                 pre = load_weights(stats + S.MIXES, S.stats, token, S.N, 1)
             strides = (token_stride, stream_stride)
-            _collapse(x, strides, pre, norm_weight, norm_eps, y, token, piece % SPANS * SPAN, S, SPAN, COLUMNS)
+            _collapse(x, strides, streams, pre, norm_weight, norm_eps, y, token, first, S, SPAN)
     if counters is not None and tl.program_id(0) == tl.num_programs(0) - 1:
         wait_for_all()  # so that the end of this kernel is also the end of the first pass

@@ -13,6 +13,8 @@ import triton.language as tl
 
 from .platform import ASCEND, INTERPRETED
 
+PATIENCE = tl.constexpr(100)
+
 
 @functools.cache
 def available(device: torch.device) -> bool:
@@ -30,13 +32,34 @@ def wait_for_all() -> None:
 
 
 @triton.jit
-def announce(counter: tl.tensor) -> None:
-    """Count this program's stores so far as done. Triton would not prefetch across a barrier that it could see."""
-    tl.inline_asm_elementwise(
-        """{ .reg .pred first; bar.sync 0; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
-        @first red.release.gpu.global.add.u32 [$1], 1; }""",
-        "=&r,l,~{memory}",
-        [counter],
+def announce(
+    counters: tl.tensor, done: tl.tensor, behind: tl.tensor, count: tl.constexpr, patience: tl.tensor
+) -> tl.tensor:
+    """Count this program's stores so far in counters[done], and let counters[behind] reach `count` before going on.
+
+    A negative index skips that part. The wait only keeps fast programs from pushing unfinished tiles out of L2, so it
+    ends after `patience` looks. The result is the patience for the next call, which is 0 once a wait has run out.
+    The barrier is in here because Triton does not prefetch across one that it can see.
+    """
+    return tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .u32 t, looks; .reg .u64 at;
+        mov.u32 $0, $5; mov.u32 t, %tid.x; bar.sync 0;
+        setp.eq.u32 p, t, 0; setp.ge.and.s32 p, $2, 0, p; mad.wide.s32 at, $2, 4, $1;
+        @p red.release.gpu.global.add.u32 [at], 1;
+        setp.eq.u32 p, t, 32; setp.ge.and.s32 p, $3, 0, p; setp.gt.and.s32 p, $0, 0, p; @!p bra done;
+        mad.wide.s32 at, $3, 4, $1; mov.u32 looks, $0;
+        poll: ld.relaxed.gpu.global.u32 t, [at]; setp.ge.u32 p, t, $4; @p bra done;
+        sub.u32 looks, looks, 1; setp.ne.u32 p, looks, 0; @p bra poll;
+        mov.u32 $0, 0;
+        done: bar.warp.sync 0xffffffff; }""",
+        "=&r,l,r,r,r,r,~{memory}",
+        [
+            counters,
+            tl.cast(done, tl.int32),
+            tl.cast(behind, tl.int32),
+            tl.cast(count, tl.int32),
+            tl.cast(patience, tl.int32),
+        ],
         tl.int32,
         False,
         1,
@@ -45,5 +68,13 @@ def announce(counter: tl.tensor) -> None:
 
 @triton.jit
 def wait_for(counter: tl.tensor, count: tl.constexpr) -> None:
-    while tl.atomic_add(counter, 0, sem="acquire") < count:
-        pass
+    tl.inline_asm_elementwise(
+        """{ .reg .pred wait; mov.u32 $0, %tid.x; setp.ne.u32 wait, $0, 0; @wait bra done;
+        poll: ld.acquire.gpu.global.u32 $0, [$1]; setp.lt.u32 wait, $0, $2; @wait nanosleep.u32 200; @wait bra poll;
+        done: bar.sync 0; }""",
+        "=&r,l,r,~{memory}",
+        [counter, tl.cast(count, tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

@@ -196,5 +196,3 @@ def fold(
     else:
         total = tl.sum(_real(block, 0.0, ROWS, COLUMNS), AXIS, keep_dims=True)
     return total
-
-

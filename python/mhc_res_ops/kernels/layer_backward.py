@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .lanes import as_rows
-from .layer_forward import operand_rows, post_inputs, slice_columns
+from .layer_forward import post_inputs
+from .operands import Preparation, plan_preparation, slicing_of
 from .partials import sum_partials
 from .platform import Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
 from .split_sinkhorn import BACKWARD_GROUP
@@ -24,8 +25,10 @@ class Tiling(NamedTuple):
     per_sm: int = 1
 
 
-WITH_PRE = per_chip(nvidia=Tiling(16, 128, 16384, 8, 3), ascend=Tiling(16, 64, 8192), interpreter=Tiling(64, 128, 2**17))
-POST_ALONE = per_chip(nvidia=Tiling(1, 1024, 2**17, 4, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=WITH_PRE)
+WITH_PRE = per_chip(
+    nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=Tiling(16, 64, 8192), interpreter=Tiling(64, 128, 2**17)
+)
+POST_ALONE = per_chip(nvidia=Tiling(1, 512, 2**17, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=WITH_PRE)
 # (values of all streams in a tile, warps)
 INNER_PRODUCTS = per_chip(nvidia=(4096, 4), ascend=(4096, 4))
 # The matrix units round each addition towards zero, so a program adds up no more tokens than this.
@@ -40,11 +43,13 @@ def _groups(slices: int, tiles: int, least: int, slots: int) -> int:
 
 
 @plan
-def _plan_streams(device: torch.device, tokens: int, shape: Shape, itemsize: int, strides: tuple[int, ...]) -> tuple[Launch, int, int]:
-    """The launch, its slices and its groups."""
-    tiling, rows = WITH_PRE if shape.MIXES else POST_ALONE, operand_rows(shape)
-    columns = slice_columns(tiling, shape, rows, itemsize)
-    slices = cdiv(shape.D, columns)
+def _plan_streams(
+    device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...]
+) -> tuple[Preparation, Launch, int, int]:
+    """The operands of fn, the launch, its slices and its groups."""
+    tiling = WITH_PRE if shape.MIXES else POST_ALONE
+    slicing = slicing_of(shape, dtype.itemsize, tiling.columns, tiling.weights, wide=True, paired=False)
+    slices = slicing.SLICES
     least = max(cdiv(tokens, MOST_TOKENS), 1)
     groups = _groups(slices, cdiv(tokens, tiling.tokens), least, cores(device) * tiling.per_sm)
     launch = Launch(
@@ -54,11 +59,10 @@ def _plan_streams(device: torch.device, tokens: int, shape: Shape, itemsize: int
         warps=tiling.warps,
         S=shape,
         TOKENS=tiling.tokens,
-        COLUMNS=columns,
-        ROWS=rows,
+        W=slicing,
         STAGES=tiling.stages,
     )
-    return launch, slices, groups
+    return plan_preparation(device, dtype, shape, slicing), launch, slices, groups
 
 
 @plan
@@ -70,14 +74,22 @@ def _plan_tokens(
     values, warps = INNER_PRODUCTS
     columns, group = min(floor_pow2(values // shape.N), ceil_pow2(shape.D)), BACKWARD_GROUP[shape.N]
     tiles = cdiv(tokens, group)
-    first = Launch(inner_products_kernel, programs(tokens, device), tokens, *strides[:6], warps=warps, S=shape, COLUMNS=columns)
+    first = Launch(
+        inner_products_kernel, programs(tokens, device), tokens, *strides[:6], warps=warps, S=shape, COLUMNS=columns
+    )
     scalars = tokens, *strides[6:], iters, float(eps), float(norm_eps)
-    second = Launch(factors_kernel, programs(tiles, device), *scalars, warps=1, S=shape, GROUP=group, NORM=norm, DEEPSEEK=deepseek)
+    second = Launch(
+        factors_kernel, programs(tiles, device), *scalars, warps=1, S=shape, GROUP=group, NORM=norm, DEEPSEEK=deepseek
+    )
     return first, second, tiles
 
 
 def backward(
-    grads: tuple[Any, ...], sources: tuple[Any, ...], weights: tuple[Any, ...], stats: Tensor | None, options: tuple[Any, ...]
+    grads: tuple[Any, ...],
+    sources: tuple[Any, ...],
+    weights: tuple[Any, ...],
+    stats: Tensor | None,
+    options: tuple[Any, ...],
 ) -> tuple[Tensor, ...]:
     """Five gradients: of x; of f; of comb, then post; of fn, then norm_weight; of base, then scale.
 
@@ -107,10 +119,24 @@ def backward(
         second(stats, scale, base, products, grad_post, grad_comb, factors, partials)
         grad_gates = sum_partials(partials)
 
-    launch, slices, groups = _plan_streams(x.device, tokens, shape, x.itemsize, strides + out_strides)
+    prepare, launch, slices, groups = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides)
+    prepared = None if fn is None else prepare(x, fn)
     f = sources[0]
     grad_x, grad_f = x.new_empty(x.shape), floats(0) if f is None else f.new_empty(f.shape)
     token_partials = floats(slices, 0 if f is None else tokens * (n * n + n))
     weight_partials = floats(groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
-    launch(*inputs, grad_out, grad_y, fn, norm_weight, stats, factors, grad_x, grad_f, token_partials, weight_partials)
+    launch(
+        *inputs,
+        grad_out,
+        grad_y,
+        fn,
+        prepared,
+        norm_weight,
+        stats,
+        factors,
+        grad_x,
+        grad_f,
+        token_partials,
+        weight_partials,
+    )
     return grad_x, grad_f, sum_partials(token_partials), sum_partials(weight_partials), grad_gates

@@ -8,84 +8,91 @@ from torch import Tensor
 from . import handover
 from .collapse import collapse_kernel
 from .lanes import as_rows
-from .platform import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
+from .operands import Preparation, plan_preparation, slicing_of
+from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
 from .post import plan_post
 from .project import project_kernel
-from .streams import Shape, as_streams, shape_of
+from .streams import as_streams, shape_of
 
 
 class Tiling(NamedTuple):
     tokens: int
-    columns: int  # at most; fn's slice must fit `weights`
-    weights: int  # values of fn on chip, over all streams and with padding
+    columns: int  # of each stream in a slice, at most
+    weights: int  # values of fn on chip, at most
+    weighed: int  # tokens whose weights one piece of work finds
     warps: int = 4
     stages: int | None = None
-    per_sm: int = 1
-    span: int = 2**30  # columns that one piece of work collapses
-    collapse_values: int = 16384  # of all streams, at a time
-    collapse_warps: int = 4
+    registers: int | None = None
+    per_core: float = 1  # programs of the first pass
+    lag: int = 3  # tiles that a slice may be ahead of the slowest
+    span: int = 2**30  # columns that one piece of work collapses, unless a norm needs the whole token
+    whole: int = 16384  # 16-bit values of a token that one tile collapses; a longer token takes tiles of half that
 
 
-PRE = per_chip(nvidia=Tiling(32, 128, 32768, 4, 3, 1), ascend=Tiling(32, 128, 16384, collapse_values=8192), interpreter=Tiling(64, 128, 2**17))
-POST_PRE = per_chip(nvidia=Tiling(16, 128, 32768, 4, 3, 1), ascend=Tiling(16, 128, 16384, collapse_values=8192), interpreter=PRE)
-DECODE = per_chip(nvidia=Tiling(16, 128, 32768, 4, 1, 2, 1024), ascend=None)
-DECODE_TOKENS = 128
-# The streams of one chunk where the passes take turns: about a third of the least L2.
+_ASCEND = Tiling(32, 128, 16384, 32, whole=8192)
+_INTERPRETER = Tiling(64, 128, 2**17, 64, whole=1024)
+PRE = per_chip(nvidia=Tiling(32, 128, 32768, 16, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
+POST_PRE = per_chip(nvidia=Tiling(16, 128, 32768, 8, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
+DECODE = per_chip(
+    nvidia=Tiling(16, 64, 32768, 2, stages=1, per_core=2, span=2048),
+    ascend=Tiling(16, 128, 16384, 16, span=2048, whole=8192),
+    interpreter=Tiling(16, 64, 2**17, 8, span=64),
+)
+DECODE_TOKENS = per_chip(nvidia=128, ascend=32, interpreter=4)
+# The streams of one chunk, where the passes take turns. On Ascend it is a third of the least L2.
 CHUNK_BYTES = per_chip(nvidia=2**28, ascend=2**25, interpreter=2**17)
-OVERLAP = True
 
 
 class Plan(NamedTuple):
-    shape: Shape
     partials: int
     counters: int
+    prepare: Preparation | None
     chunks: list[tuple[Launch, ...]]  # the first pass, then the second
-
-
-def slice_columns(tiling: Any, shape: Shape, rows: int, itemsize: int) -> int:
-    """The columns of each stream in a program's slice. float32 streams take twice the room."""
-    room = floor_pow2(tiling.weights // (shape.N * rows * itemsize // 2))
-    return max(min(room, tiling.columns * 2 // itemsize, ceil_pow2(shape.D)), 16)
-
-
-def operand_rows(shape: Shape) -> int:
-    return max(ceil_pow2(shape.MIXES), per_chip(nvidia=32, ascend=16))
 
 
 @plan
 def _plan(
-    device: torch.device, sizes: tuple[int, ...], strides: tuple[int, ...], fused: bool, norm: bool, options: tuple[Any, ...]
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    fused: bool,
+    norm: bool,
+    options: tuple[Any, ...],
 ) -> Plan:
-    tokens, n, width, mixes, itemsize = sizes
+    tokens, n, width, mixes = sizes
+    itemsize = dtype.itemsize
     iters, *epsilons, deepseek = options
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
-    decode = DECODE is not None and tokens <= DECODE_TOKENS and not INTERPRETED
+    decode = tokens <= DECODE_TOKENS
     tiling = DECODE if decode else POST_PRE if fused else PRE
-    rows = operand_rows(shape)
-    columns = slice_columns(tiling, shape, rows, itemsize)
-    slices, all_tiles = cdiv(width, columns), cdiv(tokens, tiling.tokens)
-    overlap = early and not decode and OVERLAP
+    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
+    slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
+    overlap = early and not decode
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)
 
-    collapse_columns = min(floor_pow2(tiling.collapse_values * 2 // (n * itemsize)), ceil_pow2(width))
+    collapse_columns = ceil_pow2(width)
+    if n * collapse_columns * itemsize > 2 * tiling.whole:
+        collapse_columns = floor_pow2(tiling.whole // (n * itemsize))
     if not norm:
-        collapse_columns = min(collapse_columns, tiling.span, max(width & -width, 1024))
+        collapse_columns = min(collapse_columns, tiling.span)
     span = min(cdiv(width, collapse_columns) * collapse_columns, 2**30 if norm else tiling.span)
     spans = cdiv(width, span)
     collapse_strides = (n * width, width) if fused else strides[:2]
 
     def first_pass(first: int, tiles: int) -> Launch:
-        groups = min(max(cores(device) * tiling.per_sm // slices, 1), tiles)
+        groups = min(max(int(cores(device) * tiling.per_core) // slices, 1), tiles)
         return Launch(
             project_kernel,
             programs(groups * slices, device, cube=True),
             *(tokens, first, tiles, groups, *strides),
             warps=tiling.warps,
+            registers=tiling.registers,
             S=shape,
             TOKENS=tiling.tokens,
-            COLUMNS=columns,
-            ROWS=rows,
+            W=slicing,
             STAGES=tiling.stages,
+            LAG=tiling.lag,
             EARLY=early,
         )
 
@@ -94,7 +101,6 @@ def _plan(
             collapse_kernel,
             programs(tiles * (weights + tiling.tokens * spans), device),
             *(tokens, first, tiles, *collapse_strides, iters, *map(float, epsilons)),
-            warps=tiling.collapse_warps,
             early=early,
             S=shape,
             TOKENS=tiling.tokens,
@@ -107,10 +113,13 @@ def _plan(
             EARLY=early,
         )
 
-    roles = [(1, 0), (0, spans)] if ASCEND else [(1, spans)]
+    weights = tiling.tokens // tiling.weighed
+    roles = [(weights, 0), (0, spans)] if ASCEND else [(weights, spans)]
     ranges = [(first, min(step, all_tiles - first)) for first in range(0, all_tiles, step)]
     chunks = [(first_pass(*tiles), *[second_pass(*tiles, *role) for role in roles]) for tiles in ranges]
-    return Plan(shape, step * slices * (mixes + 1) * tiling.tokens, all_tiles * overlap, chunks)
+    counters = all_tiles * overlap
+    prepare = None if decode or not tokens else plan_preparation(device, dtype, shape, slicing, counters)
+    return Plan(step * slices * (mixes + 1) * tiling.tokens, counters, prepare, chunks)
 
 
 def post_inputs(
@@ -146,13 +155,16 @@ def pre(
     """
     x, (out, y, post, comb, stats) = sources[1], outputs
     inputs, strides, tokens = post_inputs(*sources)
-    sizes = tokens, *x.shape[-2:], fn.shape[0], x.itemsize
-    plan = _plan(x.device, sizes, strides, out is not None, norm_weight is not None, options)
+    sizes = tokens, *x.shape[-2:], fn.shape[0]
+    plan = _plan(x.device, x.dtype, sizes, strides, out is not None, norm_weight is not None, options)
     fn, scale, base = fn.contiguous(), scale.contiguous(), base.contiguous()
     norm_weight = None if norm_weight is None else norm_weight.contiguous()
     partials = stats.new_empty(plan.partials)
-    counters = stats.new_zeros(plan.counters, dtype=torch.int32) if plan.counters else None
+    counters = stats.new_empty(plan.counters, dtype=torch.int32) if plan.counters else None
+    prepared = plan.prepare(x, fn, counters) if plan.prepare else None
     for first_pass, *second_passes in plan.chunks:
-        first_pass(*inputs, fn, out, partials, counters)
+        first_pass(*inputs, fn, prepared, out, partials, counters)
         for launch in second_passes:
-            launch(inputs[0] if out is None else out, scale, base, norm_weight, partials, counters, stats, y, post, comb)
+            launch(
+                inputs[0] if out is None else out, scale, base, norm_weight, partials, counters, stats, y, post, comb
+            )

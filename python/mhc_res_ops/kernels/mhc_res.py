@@ -171,7 +171,9 @@ def gradients_kernel(
     tl.store(partial_h + tl.program_id(0) * (N * N) + r * N + t, products, mask=(r < N) & (t < N))
 
 
-def _walk(shape: torch.Size, layouts: list[tuple[int, ...]], n: int, block: int) -> tuple[tuple[int, ...], list[int], bool]:
+def _walk(
+    shape: torch.Size, layouts: list[tuple[int, ...]], n: int, block: int
+) -> tuple[tuple[int, ...], list[int], bool]:
     """(tiles, items, rows, length) for tensors of one shape, their four strides each, and whether tiles span rows."""
     lines, rows, length = shape
     if length == 1:
@@ -209,7 +211,12 @@ def mix(x: Tensor, h: Tensor) -> Tensor:
 
 @plan
 def _plan_gradients(
-    device: torch.device, shape: torch.Size, layouts: tuple[tuple[int, ...], ...], itemsize: int, n: int, *h_strides: int
+    device: torch.device,
+    shape: torch.Size,
+    layouts: tuple[tuple[int, ...], ...],
+    itemsize: int,
+    n: int,
+    *h_strides: int,
 ) -> Launch:
     padded = PRODUCT_ROWS if ASCEND else ceil_pow2(n)
     block = min(GRADIENTS.values * 2 // itemsize // ceil_pow2(n), GRADIENTS.longest)

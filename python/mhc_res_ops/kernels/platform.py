@@ -64,9 +64,19 @@ class Launch:
     earlier one in dtypes and alignment goes straight to the kernel that Triton chose then.
     """
 
-    def __init__(self, kernel: Any, grid: int, *scalars: Any, warps: int = 4, stages: int = 1, early: bool = False, **constants: Any) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        grid: int,
+        *scalars: Any,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        early: bool = False,
+        **constants: Any,
+    ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
-        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages}, ascend={})
+        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "maxnreg": registers}, ascend={})
         if early:  # see handover.py
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}

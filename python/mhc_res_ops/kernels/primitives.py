@@ -73,6 +73,20 @@ def stack(values: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def unstack(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The first COUNT columns of a matrix, each [rows, 1]."""
+    if x.shape[1] == 1:
+        values = (x,)
+    else:
+        even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+        halves = (unstack(even, (COUNT + 1) // 2), unstack(odd, COUNT // 2))
+        values = ()
+        for k in tl.static_range(COUNT):
+            values += (halves[k % 2][k // 2],)
+    return values
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """One instruction on both chips; to pass over NaN, as tl.maximum does by default, takes Ascend seven."""
     return tl.maximum(a, b, tl.PropagateNan.ALL)
@@ -97,6 +111,24 @@ def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 def _special_function(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
     """One instruction of NVIDIA's special function unit, good to two units in the last place."""
     return tl.inline_asm_elementwise(INSTRUCTION + ".approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """`x`, which NVIDIA's compiler may move between threads but not compute a second time in another layout."""
+    if _NVIDIA:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
+    return x
+
+
+@triton.jit
+def narrow_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`narrow` and `pinned`. NVIDIA rounds two values at a time eight times as fast as one."""
+    if _NVIDIA and dtype == tl.bfloat16:
+        y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, False, 2)
+    else:
+        y = pinned(narrow(x, dtype))
+    return y
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .platform import ASCEND
-from .primitives import dot, narrow
+from .primitives import dot, narrow, padded, stack, unstack
 
 
 @triton.constexpr_function
@@ -31,6 +31,27 @@ def parts_of(x: tl.tensor, STREAMS: tl.constexpr) -> tl.tuple:
             rest -= part.to(tl.float32)
             parts += (part,)
     return parts
+
+
+@triton.jit
+def side_by_side(tiles: tl.tuple) -> tl.tuple:
+    """On NVIDIA, a power of two of tiles as one wide tile, since each product there starts with a wait."""
+    if not ASCEND and len(tiles) == padded(len(tiles)):
+        ROWS: tl.constexpr = tiles[0].shape[0]
+        wide = stack(tiles).reshape(ROWS, tiles[0].shape[1], len(tiles)).permute(0, 2, 1)
+        tiles = (wide.reshape(ROWS, wide.numel // ROWS),)
+    return tiles
+
+
+@triton.jit
+def apart(tiles: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """The inverse of `side_by_side`."""
+    if len(tiles) < COUNT:
+        ROWS: tl.constexpr = tiles[0].shape[0]
+        COLUMNS: tl.constexpr = tiles[0].shape[1] // COUNT
+        tall = tiles[0].reshape(ROWS, COUNT, COLUMNS).permute(0, 2, 1).reshape(ROWS * COLUMNS, COUNT)
+        tiles = [tile.reshape(ROWS, COLUMNS) for tile in unstack(tall, COUNT)]
+    return tiles
 
 
 @triton.jit

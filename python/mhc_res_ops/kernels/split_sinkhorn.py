@@ -79,13 +79,23 @@ def split_sinkhorn_backward_kernel(
             load_block(grad_comb, comb_stride, rows, N, N, GROUP),
         )
         partial = partials + tl.cast(tile, tl.int64) * ((2 + N) * N + 3)
-        store_parts(grad_mixes, (2 + N) * N, rows, weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK), N)
+        store_parts(
+            grad_mixes,
+            (2 + N) * N,
+            rows,
+            weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK),
+            N,
+        )
 
 
 @plan
-def _plan(backward: bool, device: torch.device, tokens: int, options: tuple[int, int, float, bool], *strides: int) -> Launch:
+def _plan(
+    backward: bool, device: torch.device, tokens: int, options: tuple[int, int, float, bool], *strides: int
+) -> Launch:
     n, iters, eps, deepseek = options
-    kernel, groups = (split_sinkhorn_backward_kernel, BACKWARD_GROUP) if backward else (split_sinkhorn_kernel, FORWARD_GROUP)
+    kernel, groups = (
+        (split_sinkhorn_backward_kernel, BACKWARD_GROUP) if backward else (split_sinkhorn_kernel, FORWARD_GROUP)
+    )
     grid = programs(cdiv(tokens, groups[n]), device)
     return Launch(kernel, grid, tokens, iters, float(eps), *strides, warps=1, N=n, DEEPSEEK=deepseek, GROUP=groups[n])
 
@@ -96,7 +106,9 @@ def forward(
     """Fill `outputs`, which are pre, post and comb. `options` are n, iters, eps and whether the convention is DeepSeek's."""
     width = mixes.shape[-1]
     rows, stride = as_rows(mixes, width)
-    _plan(False, mixes.device, mixes.numel() // width, options, stride)(rows, scale.contiguous(), base.contiguous(), *outputs)
+    _plan(False, mixes.device, mixes.numel() // width, options, stride)(
+        rows, scale.contiguous(), base.contiguous(), *outputs
+    )
 
 
 def backward(

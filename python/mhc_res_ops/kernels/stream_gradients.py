@@ -10,8 +10,10 @@ import triton.language as tl
 
 from .collapse import load_norm_weight
 from .lanes import tile_rows
-from .products import dot_parts, parts_of, transposed
-from .project import load_fn
+from .operands import load_operands
+from .platform import ASCEND
+from .primitives import pinned
+from .products import apart, dot_parts, parts_of, side_by_side, transposed
 from .streams import (
     apply_post,
     load_post,
@@ -23,6 +25,20 @@ from .streams import (
     tile_place,
     weighted_sum,
 )
+
+
+@triton.jit
+def _laid_out_as(values: tl.tuple, at: tl.tensor, never: tl.tensor) -> tl.tuple:
+    """`values`, spread over NVIDIA's threads as a load from `at` is.
+
+    Triton would otherwise hand the layout of the matrix units on to all later arithmetic, and every sum over a token's
+    columns would cross warps. It keeps the layout of a load that it does not prefetch, even if that load never runs.
+    """
+    if not ASCEND:  # noqa: SIM102
+        if never:
+            loaded = tl.load(at).to(tl.float32)
+            values = [loaded + value for value in values]
+    return values
 
 
 @triton.jit
@@ -60,6 +76,7 @@ def stream_gradients_kernel(
     grad_out: tl.tensor,
     grad_y: tl.tensor,
     fn: tl.tensor,
+    prepared: tl.tensor,
     norm_weight: tl.tensor,
     stats: tl.tensor,
     factors: tl.tensor,
@@ -79,8 +96,7 @@ def stream_gradients_kernel(
     grad_stream_stride: tl.tensor,
     S: tl.constexpr,
     TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
+    W: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Without f there is no hc_post, and without fn no hc_pre. `groups` programs per slice take the tiles in turn.
@@ -88,26 +104,29 @@ def stream_gradients_kernel(
     weight_partials[group] is that group's share of the gradient of fn, then of norm_weight.
     """
     N: tl.constexpr = S.N
-    SLICES: tl.constexpr = (S.D + COLUMNS - 1) // COLUMNS
+    SLICES: tl.constexpr = W.SLICES
+    ROWS: tl.constexpr = W.ROWS
+    COLUMNS: tl.constexpr = W.COLUMNS
     STREAMS: tl.constexpr = x.dtype.element_ty
     lane, mix = tl.arange(0, TOKENS)[:, None], tl.arange(0, ROWS)[None, :]
     for work in range(tl.program_id(0), groups * SLICES, tl.num_programs(0)):
         piece, group = work % SLICES, work // SLICES
         column = piece * COLUMNS + tl.arange(0, COLUMNS)
-        operands, grad_fn, grad_norm = (), (), tl.zeros((TOKENS, COLUMNS), tl.float32)
+        grad_norm = tl.zeros((TOKENS, COLUMNS), tl.float32)
         if fn is not None:
-            for i in tl.static_range(N):
-                operands += (transposed(parts_of(load_fn(fn, mix.T, i, column[None, :], S), STREAMS)),)
-                grad_fn += (tl.zeros((COLUMNS, ROWS), tl.float32),)
+            operands = load_operands(fn, prepared, piece, STREAMS, S, W)
+            WIDTH: tl.constexpr = operands[0][0].shape[1]
+            grad_fn = [tl.zeros((WIDTH, ROWS), tl.float32) for _ in operands]
         for tile in tl.range(group, tl.cdiv(tokens, TOKENS), groups, num_stages=STAGES):
             rows = tile_rows(tile, tokens, TOKENS)
             place = tile_place(rows, piece * COLUMNS, S, TOKENS, COLUMNS)
             grads = ()
             if fn is not None:
                 at = factors + (rows[0] + lane) * S.factors + mix
-                grad_mixes = parts_of(tl.load(at, mask=(lane < rows[1]) & (mix < S.MIXES), other=0.0), STREAMS)
-                for i in tl.static_range(N):
-                    grads += (dot_parts(operands[i], transposed(grad_mixes), tl.zeros((COLUMNS, TOKENS), tl.float32)).T,)
+                grad_mixes = parts_of(pinned(tl.load(at, mask=(lane < rows[1]) & (mix < S.MIXES), other=0.0)), STREAMS)
+                zeros = tl.zeros((TOKENS, WIDTH), tl.float32)
+                grads = apart([dot_parts(grad_mixes, operand, zeros) for operand in operands], N)
+                grads = _laid_out_as(grads, grad_x + place[0] * S.D + place[1], tokens < 0)
             sources = load_sources(x, f, (token_stride, stream_stride, f_stride), place, S)
             streams = sources
             if f is not None:
@@ -126,14 +145,16 @@ def stream_gradients_kernel(
                     y = weighted_sum(streams, pre)
                     grad_norm += grad_sum * a * y
                     grad_sum = grad_sum * a * load_norm_weight(norm_weight, place, S) + b * y
-                summed, gathered = (), ()
+                summed = ()
                 for i in tl.static_range(N):
                     total = pre[i] * grad_sum + c * streams[i].to(tl.float32)
                     if grad_out is not None:
                         total += given[i].to(tl.float32)
                     summed += (total + grads[i],)
-                    gathered += (dot_parts(transposed(parts_of(streams[i], STREAMS)), grad_mixes, grad_fn[i]),)
-                grads, grad_fn = summed, gathered
+                grads, wide, gathered = summed, side_by_side(streams), ()
+                for i in tl.static_range(len(wide)):
+                    gathered += (dot_parts(transposed(parts_of(wide[i], STREAMS)), grad_mixes, grad_fn[i]),)
+                grad_fn = gathered
             if f is not None:
                 partial = token_partials + piece * tl.cast(tokens, tl.int64) * (N * N + N)
                 grads = _post_backward(sources, weights, grads, grad_f, partial, tokens, rows, place, S)
@@ -141,8 +162,9 @@ def stream_gradients_kernel(
         if fn is not None:
             SIZE: tl.constexpr = S.MIXES * N * S.D
             share = weight_partials + tl.cast(group, tl.int64) * (SIZE + (0 if norm_weight is None else S.D))
+            row, by_stream = tl.arange(0, ROWS)[:, None], apart(transposed(grad_fn), N)
             for i in tl.static_range(N):
-                at = share + mix.T * (N * S.D) + i * S.D + column[None, :]
-                tl.store(at, grad_fn[i].T, mask=(mix.T < S.MIXES) & (column[None, :] < S.D))
+                at = share + row * (N * S.D) + i * S.D + column[None, :]
+                tl.store(at, by_stream[i], mask=(row < S.MIXES) & (column[None, :] < S.D))
             if norm_weight is not None:
                 tl.store(share + SIZE + column, tl.sum(grad_norm, 0), mask=column < S.D)

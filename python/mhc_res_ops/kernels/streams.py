@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .lanes import extension, lines, load_block, store_block
 from .platform import ASCEND
-from .primitives import load_scalar, narrow, padded, stack
+from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def aligned(stride: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_place(rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def tile_place(
+    rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """The tokens, columns and mask of a tile. `rows` comes from `tile_rows`."""
     lane, column = tl.arange(0, TOKENS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
     mask = lane < rows[1]
@@ -73,17 +75,27 @@ def tile_place(rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr, TOKENS:
 
 
 @triton.jit
-def load_streams(x: tl.tensor, stream_stride: tl.tensor, mask: tl.tensor, N: tl.constexpr, ONCE: tl.constexpr = False) -> tl.tuple:
+def load_streams(
+    x: tl.tensor, stream_stride: tl.tensor, mask: tl.tensor, N: tl.constexpr, ONCE: tl.constexpr = False
+) -> tl.tuple:
     """`x` points into the first stream."""
     streams = ()
     for i in tl.static_range(N):
-        streams += (tl.load(x + i * tl.cast(stream_stride, tl.int64), mask=mask, other=0.0, eviction_policy=_eviction(ONCE)),)
+        streams += (
+            tl.load(x + i * tl.cast(stream_stride, tl.int64), mask=mask, other=0.0, eviction_policy=_eviction(ONCE)),
+        )
     return streams
 
 
 @triton.jit
 def load_tile(
-    x: tl.tensor, token_stride: tl.tensor, stream_stride: tl.tensor, place: tl.tuple, N: tl.constexpr, S: tl.constexpr, ONCE: tl.constexpr = False
+    x: tl.tensor,
+    token_stride: tl.tensor,
+    stream_stride: tl.tensor,
+    place: tl.tuple,
+    N: tl.constexpr,
+    S: tl.constexpr,
+    ONCE: tl.constexpr = False,
 ) -> tl.tuple:
     token, column, mask = place
     return load_streams(x + token * aligned(token_stride, S) + column, aligned(stream_stride, S), mask, N, ONCE)
@@ -99,7 +111,9 @@ def store_tile(x: tl.tensor, place: tl.tuple, streams: tl.tuple, S: tl.constexpr
 
 
 @triton.jit
-def load_weights(x: tl.tensor, stride: tl.tensor, rows: tl.tuple, COUNT: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+def load_weights(
+    x: tl.tensor, stride: tl.tensor, rows: tl.tuple, COUNT: tl.constexpr, TOKENS: tl.constexpr
+) -> tl.tuple:
     """The first COUNT values of each token's row."""
     weights = ()
     if TOKENS == 1:
@@ -110,9 +124,9 @@ def load_weights(x: tl.tensor, stride: tl.tensor, rows: tl.tuple, COUNT: tl.cons
         for k in tl.static_range(COUNT):
             weights += (lines(block, k, 1, 0).reshape(TOKENS)[:, None],)
     else:
-        lane = tl.arange(0, TOKENS)[:, None]
-        for k in tl.static_range(COUNT):
-            weights += (tl.load(x + (rows[0] + lane) * stride + k, mask=lane < rows[1], other=0.0).to(tl.float32),)
+        lane, k = tl.arange(0, TOKENS)[:, None], tl.arange(0, padded(COUNT))[None, :]
+        tile = tl.load(x + (rows[0] + lane) * stride + k, mask=(lane < rows[1]) & (k < COUNT), other=0.0)
+        weights = unstack(tile.to(tl.float32), COUNT)
     return weights
 
 
@@ -144,13 +158,17 @@ def weighted_sum(streams: tl.tuple, weights: tl.tuple, FIRST: tl.constexpr = 0, 
 
 
 @triton.jit
-def load_post(post: tl.tensor, comb: tl.tensor, strides: tl.tuple, rows: tl.tuple, N: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+def load_post(
+    post: tl.tensor, comb: tl.tensor, strides: tl.tuple, rows: tl.tuple, N: tl.constexpr, TOKENS: tl.constexpr
+) -> tl.tuple:
     """comb with post as one more row: the weights of the streams, then of f."""
     return load_weights(comb, strides[1], rows, N * N, TOKENS) + load_weights(post, strides[0], rows, N, TOKENS)
 
 
 @triton.jit
-def load_sources(x: tl.tensor, f: tl.tensor, strides: tl.tuple, place: tl.tuple, S: tl.constexpr, ONCE: tl.constexpr = False) -> tl.tuple:
+def load_sources(
+    x: tl.tensor, f: tl.tensor, strides: tl.tuple, place: tl.tuple, S: tl.constexpr, ONCE: tl.constexpr = False
+) -> tl.tuple:
     """The streams, then f if there is one. `strides` are x's for tokens and streams, and f's."""
     sources = load_tile(x, strides[0], strides[1], place, S.N, S, ONCE)
     if f is not None:
@@ -164,5 +182,5 @@ def apply_post(sources: tl.tuple, weights: tl.tuple) -> tl.tuple:
     N: tl.constexpr = len(sources) - 1
     streams = ()
     for j in tl.static_range(N):
-        streams += (narrow(weighted_sum(sources, weights, j, N), sources[0].dtype),)
+        streams += (narrow_once(weighted_sum(sources, weights, j, N), sources[0].dtype),)
     return streams

@@ -12,7 +12,16 @@ from .collapse import load_norm_weight, rms_factor
 from .lanes import fold, load_block, load_parts, store_block, store_lane_sums, store_parts, tile_rows
 from .mixing_weights import gate_backward, head_logits, load_parameters, weights_backward
 from .primitives import load_scalar
-from .streams import apply_post, load_post, load_sources, load_tile, load_weights, store_weights, tile_place, weighted_sum
+from .streams import (
+    apply_post,
+    load_post,
+    load_sources,
+    load_tile,
+    load_weights,
+    store_weights,
+    tile_place,
+    weighted_sum,
+)
 
 
 @triton.jit
@@ -132,4 +141,6 @@ def factors_kernel(
             grads = weights_backward(mixes, parameters, grads, partial, iters, eps, N, DEEPSEEK)
             store_parts(factors, S.factors, rows, [grad * inverse_rms for grad in grads], N)
             along = _total(grads[0] * mixes[0] + grads[1] * mixes[1], N) + _total(grads[2] * mixes[2], N)
-        store_block(factors + S.MIXES + 2, S.factors, rows, along * inverse_rms * inverse_rms * (-1.0 / (N * S.D)), 1, 1)
+        store_block(
+            factors + S.MIXES + 2, S.factors, rows, along * inverse_rms * inverse_rms * (-1.0 / (N * S.D)), 1, 1
+        )

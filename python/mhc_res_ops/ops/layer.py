@@ -194,7 +194,9 @@ def _post_pre_backward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
     return None if f is None else grad_f, grad_x, grad_post, grad_comb, grad_fn, grad_scale, grad_base, grad_norm
 
 
-def _pre_backward(ctx: Any, grad_y: Any, grad_post: Any, grad_comb: Any, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+def _pre_backward(
+    ctx: Any, grad_y: Any, grad_post: Any, grad_comb: Any, x: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
     grads = _post_pre_backward(ctx, None, grad_y, grad_post, grad_comb, None, x, None, None, *rest)
     return grads[1], *grads[4:]
 
@@ -277,5 +279,7 @@ def _hc_head(
         return _reference_head(x, fn, scale, base, eps, rms_eps), stats
     import mhc_res_ops.kernels.layer_forward as kernels
 
-    kernels.pre((None, x, None, None), fn, scale, base, None, (None, y, None, None, stats), (1, eps, rms_eps, 0.0, True))
+    kernels.pre(
+        (None, x, None, None), fn, scale, base, None, (None, y, None, None, stats), (1, eps, rms_eps, 0.0, True)
+    )
     return y, stats

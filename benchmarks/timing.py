@@ -1,4 +1,4 @@
-"""How the benchmarks time a call on an NVIDIA GPU. All results are microseconds."""
+"""How the benchmarks time a call on an NVIDIA GPU. Times are microseconds."""
 
 import statistics
 import time
@@ -52,6 +52,15 @@ def host_time(call: Call) -> float:
         return (time.perf_counter() - start) * 1e4
 
     return statistics.median(batch() for _ in range(15))
+
+
+def peak_memory(call: Call) -> float:
+    """MiB that a call holds at its peak, beyond its inputs and its outputs' gradients."""
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def forward(function: Callable[..., Any], *arguments: Any) -> Call:

@@ -1,5 +1,6 @@
 """Compiles the workloads' kernels for an H100 without one. Run by test_nvidia_compile.py, outside the interpreter."""
 
+import re
 import sys
 
 import torch
@@ -22,7 +23,7 @@ def compile_sample(entry):
     for launch in launches.values():
         kernel = triton.compile(launch.source, H100, launch.options)
         assert kernel.metadata.shared <= SHARED_MEMORY, launch
-        assert "atom." not in kernel.asm["ptx"], launch
+        assert not re.search(r"\b(atom|red)\.\S*f(16|32)", kernel.asm["ptx"]), f"float atomics in {launch}"
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def assert_same_bits(actual, expected):
 
 
 def many(count):
-    """`count` items, or fewer in triton-ascend's interpreter, whose tiles are small. The compile gate checks its grids."""
+    """`count` items, or fewer in triton-ascend's slow interpreter. The compile gate checks that chip's grids."""
     return 1300 if DEVICE.type == "cpu" and installed_triton() == "npu" else count
 
 

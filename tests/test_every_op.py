@@ -198,7 +198,9 @@ def test_bad_tensors_are_named(entry):
             continue
         bad = [(x.double(), TypeError), (x.tolist(), TypeError), (x.to_sparse(), TypeError), (x.sum(), ValueError)]
         for value, error in bad + [(x.to("meta"), ValueError)] * (index > 0):
-            with pytest.raises(error, match=rf"^{names[index]} must .* got "):
+            # On another device than the others, either side may be named.
+            name = r"\w+" if isinstance(value, torch.Tensor) and value.is_meta else names[index]
+            with pytest.raises(error, match=rf"^{name} must .* got "):
                 entry.function(*arguments[:index], value, *arguments[index + 1 :])
 
 

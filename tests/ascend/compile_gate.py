@@ -1,7 +1,7 @@
 """Takes a recorded launch through triton-ascend's own compiler, as far as it goes without CANN, and lists its faults.
 
-The last stage, from LLVM IR to a binary, is CANN's `bisheng`. A kernel passes if the compiler asks for that program
-and has reported nothing else.
+The last stage, from LLVM IR to a binary, needs CANN's `bisheng` and `ld.lld`. Stand-ins that write empty files take
+their place, so the compiler's exit status speaks for all stages before that one.
 """
 
 import contextlib
@@ -21,13 +21,9 @@ from triton.backends.compiler import GPUTarget
 # Vector cores of the chips, by the compiler's names for 910B, 910C and 950.
 CHIPS = {"Ascend910B1": 48, "Ascend910_9382": 48, "Ascend950PR_9579": 56}
 MAX_GRID = 65535
-SECONDS = 40  # the memory planner can search without end
+SECONDS = 25  # the memory planner can search without end
 
-# Threads of the compiler interleave these messages, so they are matched in pieces.
-_MISSING_BISHENG = re.compile(
-    r"BiShengLIR|External hivmc run fails|Failed to run BiShengIR (regbase )?pipeline|BiSheng compiler"
-    r"|Cannot find|failed to execute|^(\[ERROR\] )+$"
-)
+_STAND_IN = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : >"$2"; shift; done\nexit 0\n'
 _GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)")
 _SCALAR = {
     "scalar read": re.compile(r"memref\.load\b.*address_space<gm>"),
@@ -38,11 +34,12 @@ _SCALAR = {
 
 
 class _Finished(Exception):
-    """Carries the compiler's log out of triton.compile."""
+    """Carries the compiler's finished process out of triton.compile."""
 
 
 @dataclass
 class Compiled:
+    ok: bool
     log: str
     linalg: str  # the kernel as the Triton front end hands it over
     lowered: str  # after buffer planning
@@ -58,15 +55,19 @@ def compile_for(chip, launch):
         version = work / f"{os.uname().machine}-linux" / "ascend_toolkit_install.info"
         version.parent.mkdir()
         version.write_text("version=9.3.0\n")
+        for program in work / "bisheng", work / "ld.lld":
+            program.write_text(_STAND_IN)
+            program.chmod(0o755)
 
         def run_compiler(command, environment, *_, **__):
             command = [*command, f"--save-temps={work}"]
             done = subprocess.run(command, env=environment, cwd=work, capture_output=True, text=True, timeout=SECONDS)
-            raise _Finished(done.stdout + done.stderr)
+            raise _Finished(done)
 
         cube_cores = CHIPS[chip] // 2
         device = (chip, cube_cores, (False, cube_cores, CHIPS[chip]), None)  # what the compiler would ask the card
         environment = {"ASCEND_HOME_PATH": name, "TRITON_CACHE_DIR": str(work / "cache"), "ENABLE_PRINT_UB_BITS": "1"}
+        environment["PATH"] = name + os.pathsep + os.environ["PATH"]
         with (
             mock.patch.dict(os.environ, environment),
             mock.patch.object(vendor, "_run_vendor_npubin", run_compiler),
@@ -75,21 +76,24 @@ def compile_for(chip, launch):
             try:
                 triton.compile(launch.source, target(chip), {**launch.options, "block_compile_context": device})
             except Exception as error:
-                log = _log_of(error)
+                ok, log = _outcome(error)
 
         def read(pattern):
             return "".join(path.read_text() for path in work.rglob(pattern))
 
         if os.environ.get("KEEP"):
             subprocess.run(["cp", "-r", name, os.environ["KEEP"] + "/" + launch.name + chip])
-        return Compiled(log, read("*.ttadapter"), read("module.hivm.opt.mlir"))
+        return Compiled(ok, log, read("*.ttadapter"), read("module.hivm.opt.mlir"))
 
 
-def _log_of(error):
-    """The compiler's log, or the front end's error if the kernel never reached the compiler."""
+def _outcome(error):
+    """Whether the compiler succeeded, and its log; or the front end's error if the kernel never reached it."""
     while not isinstance(error, _Finished) and (error.__cause__ or error.__context__):
         error = error.__cause__ or error.__context__
-    return str(error) if isinstance(error, _Finished) else f"error: {type(error).__name__}: {error}"
+    if not isinstance(error, _Finished):
+        return False, f"error: {type(error).__name__}: {error}"
+    (done,) = error.args
+    return done.returncode == 0, done.stdout + done.stderr
 
 
 def scalar_work(compiled):
@@ -113,11 +117,11 @@ def faults(chip, launch, allowed=()):
     """Why `launch` is unfit for `chip`; empty if it is fit. `allowed` lists the kinds of scalar work that may stay."""
     found = [f"grid of {launch.grid} programs"] if launch.grid > MAX_GRID else []
     compiled = compile_for(chip, launch)
-    errors = [
-        line for line in compiled.log.splitlines() if "error" in line.lower() and not _MISSING_BISHENG.search(line)
-    ]
-    if errors or "$PATH" not in compiled.log:
-        return [*found, "does not compile: " + ("\n".join(errors[:3]) if compiled.linalg else compiled.log)]
+    if not compiled.ok:
+        errors = [line for line in compiled.log.splitlines() if "error" in line.lower()]
+        return [*found, "does not compile: " + "\n".join(errors[:3])]
+    assert compiled.linalg
+    assert compiled.lowered
     if "Ub overflow detected" in compiled.log:
         found.append("fits the Unified Buffer only without double buffering")
     return found + [f"unlisted {kind}" for kind in sorted(scalar_work(compiled) - set(allowed))]

@@ -3,12 +3,12 @@
 import importlib
 import pkgutil
 
-import planted_kernels
 import pytest
 import torch
 import triton
-from compile_gate import CHIPS, faults, target
 
+import planted_kernels
+from compile_gate import CHIPS, faults, target
 from mhc_res_ops import kernels
 from mhc_res_ops.cli.entries import ENTRIES
 from recording import record
@@ -16,6 +16,7 @@ from workloads import WORKLOADS, assert_token_count_is_no_compile_key
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
 SCALES = "the three scales are read once, before the loop over tokens"
+NORM = "a token's sum of squares becomes one scalar factor"
 TABLE = "each token's id is read from the buffer to address its table row, which is then copied whole"
 
 # The scalar work that each kernel may keep, and why.
@@ -23,6 +24,11 @@ SCALAR_WORK = {
     "mix_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
     "split_sinkhorn_kernel": {"scalar read": SCALES},
     "split_sinkhorn_backward_kernel": {"scalar read": SCALES},
+    "post_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
+    "collapse_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS, "scalar buffer access": NORM},
+    "inner_products_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
+    "factors_kernel": {"scalar read": SCALES},
+    "stream_gradients_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
     "hash_topk_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
     "hash_topk_backward_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
 }

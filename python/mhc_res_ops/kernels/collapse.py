@@ -11,7 +11,6 @@ import triton.language as tl
 from .handover import wait_for, wait_for_all
 from .lanes import load_block, load_parts, store_block, tile_rows
 from .mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, post_gate, pre_gate
-from .platform import ASCEND
 from .primitives import load_scalar, padded, reciprocal
 from .streams import load_tile, load_weights, store_tile, tile_place, weighted_sum
 

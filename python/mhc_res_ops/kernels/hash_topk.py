@@ -3,6 +3,8 @@
 Ranges are compared in float32 throughout, because Ascend orders integers one at a time.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -193,8 +195,8 @@ def _plan(backward: bool, device: torch.device, sizes: tuple[int, ...], k: int, 
     slots, columns = max(ceil_pow2(chosen), LEAST_SLOTS), min(max(ceil_pow2(experts), 8), MOST_COLUMNS)
     group = max(min(most_slots // slots, most_logits // columns), 1)
     kernel, constants = (hash_topk_backward_kernel, {}) if backward else (hash_topk_kernel, {"CHOSEN": chosen})
-    constants |= {"K": k, "SLOTS": slots, "GROUP": group, "COLUMNS": columns}
-    return Launch(kernel, programs(cdiv(tokens, group), device), *sizes, last, warps=warps, **constants)
+    tiles: dict[str, Any] = {"K": k, "SLOTS": slots, "GROUP": group, "COLUMNS": columns, **constants}
+    return Launch(kernel, programs(cdiv(tokens, group), device), *sizes, last, warps=warps, **tiles)
 
 
 def _run(backward: bool, inputs: tuple[Tensor, ...], others: tuple[Tensor, Tensor], chosen: int, last: float) -> None:

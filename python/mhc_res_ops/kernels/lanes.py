@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .platform import ASCEND
-from .primitives import maximum, padded, store
+from .primitives import load_scalar, maximum, padded, store
 from .threads import by_run, by_thread, thread_indices
 
 if ASCEND:
@@ -95,7 +95,7 @@ def store_block(
     GROUP: tl.constexpr = block.shape[2]
     ENTRIES: tl.constexpr = block.numel // GROUP
     values = _real(block, 0.0, ROWS, COLUMNS).reshape(ENTRIES, GROUP).T
-    if ASCEND or (ROWS == 1 and COLUMNS == _run(COLUMNS)):
+    if ASCEND or (ROWS == 1 and _run(COLUMNS) == COLUMNS):
         at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
         store(at, values if ASCEND else by_run(values, COLUMNS), mask)
     else:  # neighbouring threads write neighbouring values: each partial write of a sector costs as much as a whole one
@@ -125,7 +125,9 @@ def load_parts(x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, N: tl.constexp
 @triton.jit
 def broadcast_block(x: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """One matrix, for every lane."""
-    if ASCEND:
+    if ASCEND and ROWS * COLUMNS == 1:
+        block = tl.zeros((1, 1, GROUP), tl.float32) + load_scalar(x)
+    elif ASCEND:
         row = tl.load(x + tl.arange(0, ROWS * COLUMNS)).to(tl.float32)
         block = row[:, None].broadcast_to(ROWS * COLUMNS, GROUP).reshape(ROWS, COLUMNS, GROUP)
     else:
@@ -135,7 +137,8 @@ def broadcast_block(x: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GRO
 
 @triton.jit
 def broadcast_parts(x: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
-    return _split(broadcast_block(x, 2 + N, N, GROUP), N) if ASCEND else load_parts(x, 0, (0, GROUP), N, GROUP)
+    gates = broadcast_block(x, 1, N, GROUP), broadcast_block(x + N, 1, N, GROUP)
+    return gates + (broadcast_block(x + 2 * N, N, N, GROUP),)
 
 
 @triton.jit

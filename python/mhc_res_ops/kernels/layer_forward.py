@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     stages: int | None = None
     registers: int | None = None
     per_core: float = 1  # programs of the first pass
+    wide: bool = True
     lag: int = 3  # tiles that a slice may be ahead of the slowest
     span: int = 2**30  # columns that one piece of work collapses, unless a norm needs the whole token
     whole: int = 16384  # 16-bit values of a token that one tile collapses; a longer token takes tiles of half that
@@ -31,7 +32,7 @@ class Tiling(NamedTuple):
 
 _ASCEND = Tiling(32, 128, 16384, 32, whole=8192)
 _INTERPRETER = Tiling(64, 128, 2**17, 64, whole=1024)
-PRE = per_chip(nvidia=Tiling(32, 128, 32768, 16, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
+PRE = per_chip(nvidia=Tiling(16, 256, 32768, 16, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
 POST_PRE = per_chip(nvidia=Tiling(16, 128, 32768, 8, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
 DECODE = per_chip(
     nvidia=Tiling(16, 64, 32768, 2, stages=1, per_core=2, span=2048),
@@ -66,7 +67,7 @@ def _plan(
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
     decode = tokens <= DECODE_TOKENS
     tiling = DECODE if decode else POST_PRE if fused else PRE
-    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
+    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused and tiling.wide, paired=True)
     slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
     overlap = early and not decode
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)
@@ -88,6 +89,7 @@ def _plan(
             *(tokens, first, tiles, groups, *strides),
             warps=tiling.warps,
             registers=tiling.registers,
+            early=early and not decode,
             S=shape,
             TOKENS=tiling.tokens,
             W=slicing,

@@ -4,7 +4,7 @@ Streams are addressed as [items, N, rows, length]. Where S and D lie evenly in m
 do not stop at the end of each token.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -74,9 +74,7 @@ def _store_mixed(
 ) -> None:
     """out[t] = sum_r h[r, t] * streams[r], at `place` of the contiguous `out`."""
     N: tl.constexpr = len(streams)
-    wide = ()
-    for r in tl.static_range(N):
-        wide += (streams[r].to(tl.float32),)
+    wide = [stream.to(tl.float32) for stream in streams]
     size = tl.cast(rows, tl.int64) * length
     out += _offset(place, N * size, length, 1)
     for t in range(N):  # unrolled, this loop would hold all N * N weights in registers
@@ -225,7 +223,13 @@ def _plan_gradients(
     # matrix units round each addition towards zero.
     shares = max(sizes[0] // cdiv(400 * n, block * itemsize), min(sizes[0], 1))
     grid = programs(shares, device, per_sm=max(16, cdiv(sizes[0], 16 * cores(device))), cube=True)
-    constants = {"N": n, "PADDED": padded, "PIECES": PRODUCT_ROWS // padded, "BLOCK": block, "SPAN": span}
+    constants: dict[str, Any] = {
+        "N": n,
+        "PADDED": padded,
+        "PIECES": PRODUCT_ROWS // padded,
+        "BLOCK": block,
+        "SPAN": span,
+    }
     return Launch(gradients_kernel, grid, *sizes, *strides, *h_strides, warps=GRADIENTS.warps, **constants)
 
 

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .handover import admit
 from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, programs
 from .products import parts_of, side_by_side
 from .streams import Shape, load_streams
@@ -34,14 +35,16 @@ def slicing_of(shape: Shape, itemsize: int, most_columns: int, room: int, wide: 
 
 
 @triton.jit
-def _split(fn: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    """For each stream, or for all side by side, a tuple of parts [rows, columns]."""
+def _split(
+    fn: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tuple:
+    """For each of COUNT streams from `fn` on, or for all side by side, a tuple of parts [rows, columns]."""
     column = piece * W.COLUMNS + tl.arange(0, W.COLUMNS)[None, :]
     row = tl.arange(0, W.ROWS * (2 if W.PAIRED else 1))[:, None]
     # Eight rows of each part in turn: a thread of the product then holds both parts of its mixes.
     mix = row // 16 * 8 + row % 8 if W.PAIRED else row
     mask = (mix < S.MIXES) & (column < S.D // S.ALIGN * S.ALIGN)
-    tiles = [tile.to(tl.float32) for tile in load_streams(fn + mix * (S.N * S.D) + column, S.D, mask, S.N)]
+    tiles = [tile.to(tl.float32) for tile in load_streams(fn + mix * (S.N * S.D) + column, S.D, mask, COUNT)]
     if W.WIDE:
         tiles = side_by_side(tiles)
     operands = ()
@@ -58,6 +61,7 @@ def _split(fn: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constex
 
 @triton.jit
 def _place(prepared: tl.tensor, piece: tl.tensor, operands: tl.tuple, i: tl.constexpr, k: tl.constexpr) -> tl.tensor:
+    """Where part k of operand i lies, if the buffer is a run of pieces like `operands`."""
     ROWS: tl.constexpr = operands[0][0].shape[0]
     COLUMNS: tl.constexpr = operands[0][0].shape[1]
     first = ((piece * len(operands) + i) * len(operands[0]) + k) * ROWS
@@ -69,7 +73,7 @@ def load_operands(
     fn: tl.tensor, prepared: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr
 ) -> tl.tuple:
     """The operands of a slice, from `prepared` unless that is None."""
-    operands = _split(fn, piece, STREAMS, S, W)
+    operands = _split(fn, piece, STREAMS, S, W, S.N)
     if prepared is not None:  # only their shapes are used
         loaded = ()
         for i in tl.static_range(len(operands)):
@@ -92,11 +96,14 @@ def prepare_kernel(
     W: tl.constexpr,
 ) -> None:
     """Write the operands beside streams of x's dtype, and clear `count` counters."""
-    for piece in range(tl.program_id(0), W.SLICES, tl.num_programs(0)):
-        operands = _split(fn, piece, x.dtype.element_ty, S, W)
+    if counters is not None:
+        admit()
+    STEPS: tl.constexpr = S.N if ASCEND else 1  # the Unified Buffer takes one stream at a time
+    for work in range(tl.program_id(0), W.SLICES * STEPS, tl.num_programs(0)):
+        operands = _split(fn + work % STEPS * S.D, work // STEPS, x.dtype.element_ty, S, W, S.N // STEPS)
         for i in tl.static_range(len(operands)):
             for k in tl.static_range(len(operands[0])):
-                tl.store(_place(prepared, piece, operands, i, k), operands[i][k])
+                tl.store(_place(prepared, work, operands, i, k), operands[i][k])
     if counters is not None:
         for first in range(tl.program_id(0) * 512, count, tl.num_programs(0) * 512):
             tl.store(counters + first + tl.arange(0, 512), 0, mask=first + tl.arange(0, 512) < count)

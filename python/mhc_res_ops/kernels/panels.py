@@ -29,8 +29,8 @@ class Layout:
     COLUMNS: int
     RESIDENT: bool  # one panel holds the matrix
     LANES: bool = False  # the panel is a block of lanes.py: [rows, columns, matrices]
-    # Otherwise on NVIDIA, a matrix is dealt out to HEIGHT x WIDTH threads in runs of RUN columns. From USED_ROWS and USED_COLUMNS
-    # on, every thread holds padding, and the compiler drops that work.
+    # Otherwise on NVIDIA, a matrix is dealt out to HEIGHT x WIDTH threads in runs of RUN columns.
+    # From USED_ROWS and USED_COLUMNS on, every thread holds padding, and the compiler drops that work.
     HEIGHT: int = 1
     WIDTH: int = 1
     RUN: int = 1

@@ -82,7 +82,7 @@ class Launch:
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(self, *tensors: Any) -> None:
-        """Run on the first tensor's device and its current stream. Later ones may be None. An empty grid does nothing."""
+        """Run on the first tensor's device and its current stream. Later tensors may be None."""
         if self.grid == 0:
             return
         index = tensors[0].get_device()

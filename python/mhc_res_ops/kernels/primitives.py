@@ -57,9 +57,9 @@ def padded(n: int) -> int:
 
 @triton.jit
 def _join(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    if STEP < len(values):
+    if len(values) > STEP:
         joined = tl.join(_join(values, FIRST, 2 * STEP), _join(values, FIRST + STEP, 2 * STEP))
-    elif FIRST < len(values):
+    elif len(values) > FIRST:
         joined = values[FIRST]
     else:
         joined = tl.zeros_like(values[0])

@@ -20,9 +20,9 @@ def part_count(streams: tl.dtype) -> int:
 @triton.jit
 def parts_of(x: tl.tensor, STREAMS: tl.constexpr) -> tl.tuple:
     """`x` as an operand of `dot_parts`, beside streams of the dtype STREAMS."""
-    if x.dtype == tl.bfloat16 and STREAMS == tl.bfloat16:
+    if x.dtype == tl.bfloat16 and tl.bfloat16 == STREAMS:
         parts = (x,)
-    elif ASCEND and STREAMS != tl.bfloat16:  # the cube unit multiplies float32 itself
+    elif ASCEND and tl.bfloat16 != STREAMS:  # the cube unit multiplies float32 itself
         parts = (x.to(tl.float32),)
     else:
         rest, parts = x.to(tl.float32), ()

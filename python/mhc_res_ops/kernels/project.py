@@ -8,7 +8,7 @@ Each (tile, slice) leaves partial sums [MIXES + 1, TOKENS], the squares last.
 import triton
 import triton.language as tl
 
-from .handover import PATIENCE, admit, announce
+from .handover import PATIENCE, admit, announce, wait_for_all
 from .lanes import tile_rows
 from .operands import load_operands
 from .products import dot_parts, parts_of, side_by_side, transposed
@@ -57,6 +57,8 @@ def project_kernel(
     """Works on `tiles` tiles from `first_tile` on, which `groups` programs per slice take in turn."""
     SLICES: tl.constexpr = W.SLICES
     if EARLY:
+        if prepared is not None:
+            wait_for_all()
         admit()
     row, lane = tl.arange(0, W.ROWS)[:, None], tl.arange(0, TOKENS)
     for work in range(tl.program_id(0), groups * SLICES, tl.num_programs(0)):

@@ -5,6 +5,8 @@ softmax_rows(logits + g), and an iteration is g -= log(its column sums). That ta
 column sums, being at least 1 / N, cannot underflow. The backward needs only the potentials of each iteration.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -200,7 +202,8 @@ def _plan(device: torch.device, shape: torch.Size, iters: int, *strides: int) ->
     per_sm = cdiv(WARPS_PER_SM, layout.warps) if backward or not layout.RESIDENT else None
     grid = programs(cdiv(matrices, layout.GROUP), device, per_sm=per_sm)
     lines = [0 if layout.RESIDENT else len(strides) * cdiv(rows, layout.ROWS) * layout.ROWS]
-    kernel, constants = sinkhorn_kernel, {}
+    kernel = sinkhorn_kernel
+    constants: dict[str, Any] = {}
     if backward:
         lines.append(min(iters, SEGMENT) + cdiv(iters, SEGMENT))
         kernel, constants = sinkhorn_backward_kernel, {"SEGMENT": SEGMENT}

@@ -103,7 +103,7 @@ def _plan(
 def forward(
     mixes: Tensor, scale: Tensor, base: Tensor, outputs: tuple[Tensor, ...], options: tuple[int, int, float, bool]
 ) -> None:
-    """Fill `outputs`, which are pre, post and comb. `options` are n, iters, eps and whether the convention is DeepSeek's."""
+    """Fill `outputs`, which are pre, post and comb. `options` are n, iters, eps and DEEPSEEK."""
     width = mixes.shape[-1]
     rows, stride = as_rows(mixes, width)
     _plan(False, mixes.device, mixes.numel() // width, options, stride)(

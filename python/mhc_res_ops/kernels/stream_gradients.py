@@ -16,6 +16,7 @@ from .primitives import pinned
 from .products import apart, dot_parts, parts_of, side_by_side, transposed
 from .streams import (
     apply_post,
+    filled,
     load_post,
     load_sources,
     load_tile,
@@ -42,6 +43,50 @@ def _laid_out_as(values: tl.tuple, at: tl.tensor, never: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _add(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    out = ()
+    for i in tl.static_range(len(totals)):
+        out += (totals[i] + terms[i].to(tl.float32),)
+    return out
+
+
+@triton.jit
+def _add_products(grad_fn: tl.tuple, streams: tl.tuple, grad_mixes: tl.tuple) -> tl.tuple:
+    """grad_fn, transposed, plus this tile's share."""
+    wide, out = side_by_side(streams), ()
+    for i in tl.static_range(len(wide)):
+        out += (dot_parts(transposed(parts_of(wide[i], wide[i].dtype)), grad_mixes, grad_fn[i]),)
+    return out
+
+
+@triton.jit
+def _pre_backward(
+    streams: tl.tuple,
+    through_fn: tl.tuple,
+    grad_y: tl.tensor,
+    norm_weight: tl.tensor,
+    stats: tl.tensor,
+    factors: tl.tensor,
+    rows: tl.tuple,
+    place: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The gradient of the streams by the formula in token_gradients.py, and each value's share in norm_weight's."""
+    TOKENS: tl.constexpr = grad_y.shape[0]
+    pre = load_weights(stats + S.MIXES, S.stats, rows, S.N, TOKENS)
+    a, b, c = load_weights(factors + S.MIXES, S.factors, rows, 3, TOKENS)
+    norm_share = tl.zeros_like(grad_y)
+    if norm_weight is not None:
+        y = weighted_sum(streams, pre)
+        norm_share = grad_y * a * y
+        grad_y = grad_y * a * load_norm_weight(norm_weight, place, S) + b * y
+    grads = ()
+    for i in tl.static_range(len(streams)):
+        grads += (through_fn[i] + pre[i] * grad_y + c * streams[i].to(tl.float32),)
+    return grads, norm_share
+
+
+@triton.jit
 def _post_backward(
     sources: tl.tuple,
     weights: tl.tuple,
@@ -53,7 +98,7 @@ def _post_backward(
     place: tl.tuple,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the gradient of x, writes that of f, and leaves the slice's share for comb, then for post, in `partial`."""
+    """Returns the gradient of x and writes that of f. `partial` gets the slice's share for comb, then for post."""
     N: tl.constexpr = len(grads)
     grad_x, grad_comb = (), ()
     for i in tl.static_range(N):
@@ -67,7 +112,7 @@ def _post_backward(
     return grad_x
 
 
-@triton.jit(do_not_specialize=["tokens", "groups"])
+@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups"])
 def stream_gradients_kernel(
     x: tl.tensor,
     f: tl.tensor,
@@ -80,11 +125,14 @@ def stream_gradients_kernel(
     norm_weight: tl.tensor,
     stats: tl.tensor,
     factors: tl.tensor,
+    through_fn: tl.tensor,
     grad_x: tl.tensor,
     grad_f: tl.tensor,
     token_partials: tl.tensor,
     weight_partials: tl.tensor,
     tokens: tl.tensor,
+    first_tile: tl.tensor,
+    tiles: tl.tensor,
     groups: tl.tensor,
     token_stride: tl.tensor,
     stream_stride: tl.tensor,
@@ -101,34 +149,39 @@ def stream_gradients_kernel(
 ) -> None:
     """Without f there is no hc_post, and without fn no hc_pre. `groups` programs per slice take the tiles in turn.
 
-    weight_partials[group] is that group's share of the gradient of fn, then of norm_weight.
+    weight_partials[group] is that group's share of the gradient of fn, then of norm_weight. A launch may also do
+    one job of three: the product with the `prepared` fn, into `through_fn`; from there to grad_x; or the weights.
     """
     N: tl.constexpr = S.N
-    SLICES: tl.constexpr = W.SLICES
     ROWS: tl.constexpr = W.ROWS
     COLUMNS: tl.constexpr = W.COLUMNS
     STREAMS: tl.constexpr = x.dtype.element_ty
     lane, mix = tl.arange(0, TOKENS)[:, None], tl.arange(0, ROWS)[None, :]
-    for work in range(tl.program_id(0), groups * SLICES, tl.num_programs(0)):
-        piece, group = work % SLICES, work // SLICES
-        column = piece * COLUMNS + tl.arange(0, COLUMNS)
-        grad_norm = tl.zeros((TOKENS, COLUMNS), tl.float32)
-        if fn is not None:
+    for work in range(tl.program_id(0), groups * W.SLICES, tl.num_programs(0)):
+        piece, group = work % W.SLICES, work // W.SLICES
+        grad_fn, grad_norm = (), tl.zeros((TOKENS, COLUMNS), tl.float32)
+        if prepared is not None:
             operands = load_operands(fn, prepared, piece, STREAMS, S, W)
-            WIDTH: tl.constexpr = operands[0][0].shape[1]
-            grad_fn = [tl.zeros((WIDTH, ROWS), tl.float32) for _ in operands]
-        for tile in tl.range(group, tl.cdiv(tokens, TOKENS), groups, num_stages=STAGES):
-            rows = tile_rows(tile, tokens, TOKENS)
+        if weight_partials is not None:
+            grad_fn = transposed(side_by_side(filled(tl.zeros((ROWS, COLUMNS), tl.float32), N)))
+        for tile in tl.range(group, tiles, groups, num_stages=STAGES):
+            rows = tile_rows(first_tile + tile, tokens, TOKENS)
             place = tile_place(rows, piece * COLUMNS, S, TOKENS, COLUMNS)
-            grads = ()
             if fn is not None:
                 at = factors + (rows[0] + lane) * S.factors + mix
                 grad_mixes = parts_of(pinned(tl.load(at, mask=(lane < rows[1]) & (mix < S.MIXES), other=0.0)), STREAMS)
-                zeros = tl.zeros((TOKENS, WIDTH), tl.float32)
+            in_buffer = (place[0] - tl.cast(first_tile, tl.int64) * TOKENS, place[1], place[2])
+            if prepared is not None:
+                zeros = tl.zeros((TOKENS, operands[0][0].shape[1]), tl.float32)
                 grads = apart([dot_parts(grad_mixes, operand, zeros) for operand in operands], N)
-                grads = _laid_out_as(grads, grad_x + place[0] * S.D + place[1], tokens < 0)
+                grads = _laid_out_as(grads, x + place[0] * S.D + place[1], tokens < 0)
+                if through_fn is not None:
+                    store_tile(through_fn, in_buffer, grads, S)
+            elif through_fn is not None:
+                grads = load_tile(through_fn, N * S.D, S.D, in_buffer, N, S)
+            else:
+                grads = filled(tl.zeros((TOKENS, COLUMNS), tl.float32), N)
             sources = load_sources(x, f, (token_stride, stream_stride, f_stride), place, S)
-            streams = sources
             if f is not None:
                 weights = load_post(post, comb, (post_stride, comb_stride), rows, N, TOKENS)
             if grad_out is not None:
@@ -136,33 +189,25 @@ def stream_gradients_kernel(
             if fn is None:
                 grads = [grad.to(tl.float32) for grad in given]
             else:
+                streams = sources if f is None else apply_post(sources, weights)
+                grad_y_tile = load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0].to(tl.float32)
+                grads, norm_share = _pre_backward(
+                    streams, grads, grad_y_tile, norm_weight, stats, factors, rows, place, S
+                )
+                if grad_out is not None:
+                    grads = _add(grads, given)
+                if weight_partials is not None:
+                    grad_fn, grad_norm = _add_products(grad_fn, streams, grad_mixes), grad_norm + norm_share
+            if grad_x is not None:
                 if f is not None:
-                    streams = apply_post(sources, weights)
-                pre = load_weights(stats + S.MIXES, S.stats, rows, N, TOKENS)
-                a, b, c = load_weights(factors + S.MIXES, S.factors, rows, 3, TOKENS)
-                grad_sum = load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0].to(tl.float32)
-                if norm_weight is not None:
-                    y = weighted_sum(streams, pre)
-                    grad_norm += grad_sum * a * y
-                    grad_sum = grad_sum * a * load_norm_weight(norm_weight, place, S) + b * y
-                summed = ()
-                for i in tl.static_range(N):
-                    total = pre[i] * grad_sum + c * streams[i].to(tl.float32)
-                    if grad_out is not None:
-                        total += given[i].to(tl.float32)
-                    summed += (total + grads[i],)
-                grads, wide, gathered = summed, side_by_side(streams), ()
-                for i in tl.static_range(len(wide)):
-                    gathered += (dot_parts(transposed(parts_of(wide[i], STREAMS)), grad_mixes, grad_fn[i]),)
-                grad_fn = gathered
-            if f is not None:
-                partial = token_partials + piece * tl.cast(tokens, tl.int64) * (N * N + N)
-                grads = _post_backward(sources, weights, grads, grad_f, partial, tokens, rows, place, S)
-            store_tile(grad_x, place, grads, S)
-        if fn is not None:
+                    partial = token_partials + piece * tl.cast(tokens, tl.int64) * (N * N + N)
+                    grads = _post_backward(sources, weights, grads, grad_f, partial, tokens, rows, place, S)
+                store_tile(grad_x, place, grads, S)
+        if weight_partials is not None:
             SIZE: tl.constexpr = S.MIXES * N * S.D
             share = weight_partials + tl.cast(group, tl.int64) * (SIZE + (0 if norm_weight is None else S.D))
-            row, by_stream = tl.arange(0, ROWS)[:, None], apart(transposed(grad_fn), N)
+            row, column = tl.arange(0, ROWS)[:, None], piece * COLUMNS + tl.arange(0, COLUMNS)
+            by_stream = apart(transposed(grad_fn), N)
             for i in tl.static_range(N):
                 at = share + row * (N * S.D) + i * S.D + column[None, :]
                 tl.store(at, by_stream[i], mask=(row < S.MIXES) & (column[None, :] < S.D))

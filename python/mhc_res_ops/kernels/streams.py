@@ -41,7 +41,7 @@ def shape_of(n: int, width: int, mixes: int, strides: tuple[int, ...]) -> Shape:
 
 
 def as_streams(x: Tensor | None, n: int, width: int) -> tuple[Tensor | None, tuple[int, int]]:
-    """`x` as [tokens, n, width] with adjacent columns, and its token and stream strides. It is copied only if need be."""
+    """`x` as [tokens, n, width] with adjacent columns, copied only if need be, and its first two strides."""
     if x is None or x.is_contiguous():
         return x, (n * width, width)
     x = x.reshape(-1, n, width)
@@ -58,6 +58,14 @@ def _eviction(once: bool) -> str:
 
 
 @triton.jit
+def filled(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (value,)
+    return values
+
+
+@triton.jit
 def aligned(stride: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.cast(stride // S.ALIGN, tl.int64) * S.ALIGN
 
@@ -69,7 +77,7 @@ def tile_place(
     """The tokens, columns and mask of a tile. `rows` comes from `tile_rows`."""
     lane, column = tl.arange(0, TOKENS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
     mask = lane < rows[1]
-    if S.D % COLUMNS != 0:
+    if S.D // COLUMNS * COLUMNS < S.D:
         mask &= column < S.D // S.ALIGN * S.ALIGN
     return rows[0] + lane, column, mask
 

@@ -14,6 +14,7 @@ from .mixing_weights import gate_backward, head_logits, load_parameters, weights
 from .primitives import load_scalar
 from .streams import (
     apply_post,
+    filled,
     load_post,
     load_sources,
     load_tile,
@@ -56,15 +57,14 @@ def inner_products_kernel(
 
     After a fused hc_post the streams are computed again from its inputs, so that they need not be saved as well.
     """
+    N: tl.constexpr = S.N
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         rows = tile_rows(token, tokens, 1)
         if f is not None:
             weights = load_post(post, comb, (post_stride, comb_stride), rows, S.N, 1)
         if norm_weight is not None:
             pre = load_weights(stats + S.MIXES, S.stats, rows, S.N, 1)
-        with_grad = ()
-        for _ in tl.static_range(S.N + 0):
-            with_grad += (tl.zeros((1, COLUMNS), tl.float32),)
+        with_grad = filled(tl.zeros((1, COLUMNS), tl.float32), N)
         with_y = with_grad
         for first in range(0, S.D, COLUMNS):
             place = tile_place(rows, first, S, 1, COLUMNS)

@@ -61,7 +61,7 @@ def hc_post_pre(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`hc_post`, then the next sublayer's `hc_pre` on its rounded result, in fewer passes. Returns (x', y, post', comb')."""
+    """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
     _check_post(f, x, post, comb)
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
     _check_pre(x, fn, scale, base, norm_weight, *options)
@@ -69,7 +69,7 @@ def hc_post_pre(
 
 
 def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:
-    """The last collapse of the streams: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
+    """The last collapse: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
     _check_streams(x)
     _check_weights(x, fn, scale, base, x.shape[-2], 1)
     require.number("eps", eps)
@@ -109,12 +109,12 @@ def _check_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: 
     require.number("norm_eps", norm_eps)
 
 
-def _reference_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _reference_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     names = "norm_weight", "sinkhorn_iters", "eps", "rms_eps", "norm_eps", "convention"
     return reference.hc_pre(x, fn, scale, base, **dict(zip(names, rest, strict=True)))
 
 
-def _reference_post_pre(*arguments: Any) -> tuple[Tensor, ...]:
+def _reference_post_pre(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x = reference.hc_post(*arguments[:4])
     return x, *_reference_pre(x, *arguments[4:])
 
@@ -136,7 +136,9 @@ def _empty_pre(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return y, stats.new_empty(gate), stats.new_empty((*gate, gate[-1])), stats
 
 
-def _empty_post_pre(f: Tensor, x: Tensor, post: Tensor, comb: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _empty_post_pre(
+    f: Tensor, x: Tensor, post: Tensor, comb: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return x.new_empty(x.shape), *_empty_pre(x, *rest)
 
 

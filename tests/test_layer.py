@@ -1,0 +1,193 @@
+"""hc_pre, hc_post, hc_post_pre and hc_head."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mhc_res_ops import hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, reference
+from mhc_res_ops.cli.compare import as_tuple, relative_error
+from mhc_res_ops.cli.entries import ENTRIES
+from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
+
+PRE, POST, POST_PRE, HEAD = (ENTRIES[name] for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"))
+each_op = pytest.mark.parametrize("entry", [PRE, POST, POST_PRE, HEAD], ids=lambda entry: entry.name)
+
+
+def test_reference_follows_the_formulas():
+    f, x, post, comb, fn, scale, base = (t.double() for t in POST_PRE.sample(1, torch.float32, 3, 5))
+    mixed = torch.stack([post[0, j] * f[0] + sum(comb[0, i, j] * x[0, i] for i in range(3)) for j in range(3)])
+    mixes = fn @ mixed.flatten() / (mixed.square().mean() + 0.1).sqrt()
+    pre, *weights = reference.hc_split_sinkhorn(mixes, scale, base, 3)
+    y, norm_weight = pre @ mixed, torch.randn(5)
+    normed = y / (y.square().mean() + 0.2).sqrt() * norm_weight
+    options = {"rms_eps": 0.1, "norm_weight": norm_weight, "norm_eps": 0.2}
+    outputs = reference.hc_post_pre(f[0], x[0], post[0], comb[0], fn, scale, base, **options)
+    torch.testing.assert_close(outputs, (mixed, normed, *weights))
+    torch.testing.assert_close(reference.hc_head(mixed, fn[:3], scale[:1], base[:3], rms_eps=0.1), y)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 5, 6, 8])
+@each_op
+def test_stream_counts(kernels, entry, n):
+    assert_accurate(entry, entry.sample(6, torch.bfloat16 if n % 2 else torch.float32, n, 40))
+
+
+@pytest.mark.parametrize("width", [1, 131, 2560, 3584])
+def test_widths(kernels, width):
+    arguments = POST_PRE.sample(5, torch.bfloat16, 4, width)
+    assert_accurate(POST_PRE, arguments, **({"norm_weight": torch.randn(width)} if width > 1 else {}))
+
+
+@settings(max_examples=8)
+@given(
+    entry=st.sampled_from([PRE, POST_PRE]),
+    tokens=st.sampled_from([2, 17]),
+    width=st.sampled_from([24, 300]),
+    dtype=st.sampled_from(DTYPES),
+    options=st.fixed_dictionaries(
+        {"convention": st.sampled_from(["deepseek", "mindspeed"]), "sinkhorn_iters": st.sampled_from([1, 3, 25])}
+        | {name: st.sampled_from([1e-6, 0.3]) for name in ("eps", "rms_eps", "norm_eps")}
+    ),
+)
+def test_any_options_with_a_norm(kernels, entry, tokens, width, dtype, options):
+    torch.manual_seed(0)
+    assert_accurate(entry, entry.sample(tokens, dtype, 4, width), norm_weight=torch.randn(width).to(dtype), **options)
+
+
+def test_head_options(backend):
+    assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3)
+
+
+@pytest.mark.parametrize("std", [10, 30])
+def test_exact_at_any_logit_spread(kernels, std):
+    x, fn, scale, base = PRE.sample(40, torch.float32)
+    assert_accurate(PRE, (x, fn, scale * std / 1.5, base))
+
+
+@pytest.mark.parametrize("factor", [0, 1e-10, 1e10])
+def test_streams_of_any_size(kernels, factor):
+    x, *weights = PRE.sample(5, torch.bfloat16)
+    assert_accurate(PRE, (x * factor, *weights))
+
+
+def test_bfloat16_layer_rounds_as_float32_arithmetic_does(kernels):
+    arguments = POST_PRE.sample(24, torch.bfloat16, 4, 1024)
+    for actual, expected in zip(hc_post_pre(*on_device(*arguments)), reference.hc_post_pre(*arguments), strict=True):
+        assert relative_error(actual, expected) < 2e-4
+
+
+def test_fused_is_post_then_pre(backend):
+    arguments = on_device(*POST_PRE.sample(20, torch.bfloat16))
+    streams = hc_post(*arguments[:4])
+    fused = hc_post_pre(*arguments)
+    assert_same_bits(fused[0], streams)
+    torch.testing.assert_close(fused[1:], hc_pre(streams, *arguments[4:]))
+
+
+def test_mixed_dtypes(backend):
+    dtypes = torch.float32, torch.bfloat16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float16, torch.bfloat16
+    arguments = [x.to(dtype) for x, dtype in zip(POST_PRE.sample(9, torch.float32), dtypes, strict=True)]
+    assert_accurate(POST, arguments[:4])
+    assert_accurate(PRE, [arguments[1], *arguments[4:]])
+    outputs = hc_post_pre(*on_device(*arguments))
+    assert [y.dtype for y in outputs] == [torch.bfloat16] * 2 + [torch.float32] * 2
+    assert_same_bits(outputs[0], hc_post(*on_device(*arguments[:4])))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=str)
+@each_op
+def test_leading_dimensions(backend, entry, batch):
+    tokens = torch.Size(batch).numel()
+    per_token = 4 if entry in (POST, POST_PRE) else 1
+    arguments = entry.sample(tokens, torch.float32)
+    assert_accurate(entry, [x.view(*batch, *x.shape[1:]) for x in arguments[:per_token]] + list(arguments[per_token:]))
+
+
+def test_views_as_models_make_them(backend):
+    """Streams expanded from an embedding, post sliced from a buffer, comb transposed, and a sum as the loss."""
+    f, embedding, buffer, comb = on_device(*[torch.randn(7, *shape) for shape in ((32,), (1, 32), (24,), (4, 4))])
+    views = f, embedding.expand(7, 4, 32), buffer[:, 4:8], comb.mT
+    results = []
+    for arguments in on_device(*views), on_device(*[view.contiguous() for view in views]):
+        out = hc_post(*arguments)
+        results.append([out, *torch.autograd.grad(out.sum(), arguments)])
+    torch.testing.assert_close(*results)
+    weights = PRE.sample(1, torch.float32, 4, 32)[1:]
+    expected = forward_backward(hc_pre, on_device(views[1].contiguous(), *weights))
+    torch.testing.assert_close(forward_backward(hc_pre, on_device(views[1], *weights)), expected)
+
+
+def test_a_bad_token_spoils_no_other(kernels):
+    arguments = POST_PRE.sample(20, torch.bfloat16)
+    clean = hc_post_pre(*on_device(*arguments))
+    arguments[1][7, 2, 5] = torch.inf
+    others = torch.arange(20) != 7
+    for spoilt, expected in zip(hc_post_pre(*on_device(*arguments)), clean, strict=True):
+        assert_same_bits(spoilt.cpu()[others], expected.cpu()[others])
+
+
+def test_weights_are_those_of_hc_split_sinkhorn(kernels):
+    x, fn, scale, base = PRE.sample(9, torch.float32)
+    mixes = x.flatten(1) @ fn.T * (x.flatten(1).square().mean(1, keepdim=True) + 1e-6).rsqrt()
+    expected = hc_split_sinkhorn(*on_device(mixes, scale, base))[1:]
+    torch.testing.assert_close(hc_pre(*on_device(x, fn, scale, base))[1:], expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "message"),
+    [
+        (hc_pre, {"x": torch.zeros(2, 9, 8)}, "x must have shape .* n from 1 to 8"),
+        (hc_pre, {"x": torch.zeros(2, 4, 0)}, "D from 1"),
+        (hc_pre, {"fn": torch.zeros(32, 24)}, r"fn must have shape \[24, 32\], got \[32, 24\]"),
+        (hc_pre, {"norm_weight": torch.zeros(32)}, r"norm_weight must have shape \[8\]"),
+        (hc_pre, {"sinkhorn_iters": 0}, "sinkhorn_iters must be from 1 to 100"),
+        (hc_pre, {"rms_eps": -1.0}, "rms_eps must be finite"),
+        (hc_post_pre, {"norm_eps": float("inf")}, "norm_eps must be finite"),
+        (hc_post_pre, {"convention": ""}, "convention must be one of"),
+        (hc_post, {"post": torch.zeros(2, 4, 1)}, r"post must have shape \[2, 4\], got \[2, 4, 1\]"),
+        (hc_head, {"scale": torch.zeros(3)}, r"scale must have shape \[1\]"),
+    ],
+)
+def test_bad_arguments(function, change, message):
+    sample = ENTRIES[function.__name__].sample(2, torch.float32, 4, 8)
+    with pytest.raises(ValueError, match=message):
+        function(**dict(zip(function.__code__.co_varnames, sample, strict=False)) | change)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize(("tokens", "width"), [(4097, 4096), (2500, 7168), (3001, 1001), (300, 20000)])
+def test_real_sizes(kernels, tokens, width):
+    """Here the two forward passes run at the same time, so a missing wait would show as changing bits."""
+    with DEVICE:
+        arguments = on_device(*POST_PRE.sample(tokens, torch.bfloat16, 4, width), torch.randn(width))
+
+    def run(function, inputs):
+        return forward_backward(
+            lambda *xs: function(*xs[:-1], norm_weight=xs[-1]), inputs, lambda grad: grad.bfloat16()
+        )
+
+    first = run(hc_post_pre, arguments)
+    exact = run(POST_PRE.exact(torch.bfloat16), on_device(*[x.float() for x in arguments]))
+    for actual, expected in zip(first, exact, strict=True):
+        assert relative_error(actual, expected.to(actual.dtype)) < 2e-4
+    other = [x.detach().flip(0) for x in arguments[:-1]]
+    for _ in range(10):
+        hc_post_pre(*other)  # leaves other values in the memory that the next call gets
+        assert_same_bits(hc_post_pre(*arguments[:-1], norm_weight=arguments[-1]), first[:4])
+
+
+@pytest.mark.accelerator
+@each_op
+def test_more_than_2_31_elements(kernels, entry):
+    need_memory(50)
+    per_token = 4 if entry in (POST, POST_PRE) else 1
+    with DEVICE:
+        whole = on_device(*entry.sample(74900, torch.bfloat16, 4, 7168))
+    results = []
+    for arguments in whole, on_device(*[x[-1:].clone() for x in whole[:per_token]], *whole[per_token:]):
+        outputs = as_tuple(entry.function(*arguments))
+        results.append(
+            [y[-1].clone() for y in (*outputs, *torch.autograd.grad(outputs, arguments[:per_token], outputs))]
+        )
+    assert max(relative_error(a, b) for a, b in zip(*results, strict=True)) < 1e-3

@@ -5,8 +5,10 @@ python benchmarks/run.py [--only REGEX] [--jobs N] [--out FILE]
 
 import argparse
 import functools
+import importlib
 import json
 import multiprocessing
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +20,7 @@ from torch import Tensor
 
 import mhc_res_ops as ops
 import peers
+from mhc_res_ops import kernels
 from mhc_res_ops.cli.entries import ENTRIES
 from timing import Call, device_time, forward, host_time, peak_memory, training
 
@@ -144,6 +147,14 @@ def cases(pattern: str) -> list[Case]:
     return [case for case in every if re.search(pattern, str(case))]
 
 
+def hash_kernels() -> None:
+    """Triton's cache key for a kernel depends on which ones it has hashed before, so all are hashed in turn."""
+    for module in pkgutil.iter_modules(kernels.__path__):
+        for value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).values():
+            if isinstance(value, triton.JITFunction):
+                _ = value.cache_key
+
+
 def compile_case(pattern: str, index: int) -> None:
     """Fill the compilers' caches."""
     cases(pattern)[index].make()()
@@ -157,10 +168,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
     arguments = parser.parse_args()
     chosen = cases(arguments.only)
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs, hash_kernels) as pool:
         # Whatever fails here, such as a large case short of memory beside the others, runs again below.
         for result in [pool.apply_async(compile_case, (arguments.only, index)) for index in range(len(chosen))]:
             result.wait()
+    hash_kernels()
     setup = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
     results: dict[str, float] = {}
     for case in chosen:

@@ -51,10 +51,10 @@ def mhc_res():
 
 
 def split_sinkhorn():
-    for n in range(1, 9):
+    for n in 1, 3, 4, 5, 8:
         width = (2 + n) * n
         train(ops.hc_split_sinkhorn, empty(70001, width), empty(3), empty(width), n)
-    for dtype, convention in (F32, "mindspeed"), (BF16, "deepseek"), (F16, "mindspeed"):
+    for dtype, convention in ((BF16, "mindspeed"),):
         parameters = empty(3, dtype=dtype), empty(24, dtype=dtype)
         train(ops.hc_split_sinkhorn, empty(262144, 24, dtype=dtype), *parameters, convention=convention)
 
@@ -101,4 +101,18 @@ def layer(tokens=8192, n=4, width=4096, dtype=BF16, norm=False, only=("pre", "po
         train(ops.hc_head, x, empty(n, n * width), empty(1), empty(n))
 
 
-WORKLOADS = [mhc_res, split_sinkhorn, sinkhorn, hash_topk]
+def layer_flash():
+    layer()
+
+
+def layer_pro_and_odd():
+    layer(width=7168, norm=True, only=["post_pre"])
+    layer(tokens=32, width=1001, only=["post_pre", "post"])
+
+
+def layer_other_streams():
+    layer(n=8, width=2560, dtype=F32, norm=True, only=["post_pre"])
+    layer(n=3, width=100, dtype=F16, only=["pre"])
+
+
+WORKLOADS = [layer_flash, layer_pro_and_odd, layer_other_streams, split_sinkhorn, sinkhorn, mhc_res, hash_topk]

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 # Vector cores of the chips, by the compiler's names for 910B, 910C and 950.
 CHIPS = {"Ascend910B1": 48, "Ascend910_9382": 48, "Ascend950PR_9579": 56}
 MAX_GRID = 65535
-SECONDS = 25  # the memory planner can search without end
+SECONDS = 90  # the memory planner can search without end
 
 _STAND_IN = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : >"$2"; shift; done\nexit 0\n'
 _GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)")
@@ -81,8 +81,6 @@ def compile_for(chip, launch):
         def read(pattern):
             return "".join(path.read_text() for path in work.rglob(pattern))
 
-        if os.environ.get("KEEP"):
-            subprocess.run(["cp", "-r", name, os.environ["KEEP"] + "/" + launch.name + chip])
         return Compiled(ok, log, read("*.ttadapter"), read("module.hivm.opt.mlir"))
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .platform import ASCEND, INTERPRETED
 
+LAG = tl.constexpr(3)  # tiles that a producer may be ahead of the slowest
 PATIENCE = tl.constexpr(100)
 
 

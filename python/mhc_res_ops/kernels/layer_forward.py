@@ -20,12 +20,8 @@ class Tiling(NamedTuple):
     columns: int  # of each stream in a slice, at most
     weights: int  # values of fn on chip, at most
     weighed: int  # tokens whose weights one piece of work finds
-    warps: int = 4
     stages: int | None = None
-    registers: int | None = None
-    per_core: float = 1  # programs of the first pass
-    wide: bool = True
-    lag: int = 3  # tiles that a slice may be ahead of the slowest
+    per_core: int = 1  # programs of the first pass
     span: int = 2**30  # columns that one piece of work collapses, unless a norm needs the whole token
     whole: int = 16384  # 16-bit values of a token that one tile collapses; a longer token takes tiles of half that
 
@@ -67,7 +63,7 @@ def _plan(
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
     decode = tokens <= DECODE_TOKENS
     tiling = DECODE if decode else POST_PRE if fused else PRE
-    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused and tiling.wide, paired=True)
+    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
     slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
     overlap = early and not decode
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)
@@ -82,19 +78,16 @@ def _plan(
     collapse_strides = (n * width, width) if fused else strides[:2]
 
     def first_pass(first: int, tiles: int) -> Launch:
-        groups = min(max(int(cores(device) * tiling.per_core) // slices, 1), tiles)
+        groups = min(max(cores(device) * tiling.per_core // slices, 1), tiles)
         return Launch(
             project_kernel,
             programs(groups * slices, device, cube=True),
             *(tokens, first, tiles, groups, *strides),
-            warps=tiling.warps,
-            registers=tiling.registers,
             early=early and not decode,
             S=shape,
             TOKENS=tiling.tokens,
             W=slicing,
             STAGES=tiling.stages,
-            LAG=tiling.lag,
             EARLY=early,
         )
 

@@ -71,12 +71,11 @@ class Launch:
         *scalars: Any,
         warps: int = 4,
         stages: int = 1,
-        registers: int | None = None,
         early: bool = False,
         **constants: Any,
     ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
-        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "maxnreg": registers}, ascend={})
+        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages}, ascend={})
         if early:  # see handover.py
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}

@@ -8,7 +8,7 @@ Each (tile, slice) leaves partial sums [MIXES + 1, TOKENS], the squares last.
 import triton
 import triton.language as tl
 
-from .handover import PATIENCE, admit, announce, wait_for_all
+from .handover import LAG, PATIENCE, admit, announce, wait_for_all
 from .lanes import tile_rows
 from .operands import load_operands
 from .products import dot_parts, parts_of, side_by_side, transposed
@@ -52,7 +52,6 @@ def project_kernel(
     W: tl.constexpr,
     STAGES: tl.constexpr,
     EARLY: tl.constexpr,
-    LAG: tl.constexpr,
 ) -> None:
     """Works on `tiles` tiles from `first_tile` on, which `groups` programs per slice take in turn."""
     SLICES: tl.constexpr = W.SLICES

@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import pkgutil
 import re
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -108,7 +109,7 @@ def layer_cases() -> Iterator[Case]:
         _, x, _, _, *weights = layer_inputs(tokens, width, slice(None), sublayers)
         return [x, *weights]
 
-    untuned = (1, 4096), (300, 4096), (2500, 4096), (65536, 4096), (30001, 1024), (9000, 2560), (6000, 5000)
+    untuned = (1, 4096), (300, 4096), (2500, 4096), (40000, 4096), (30001, 1024), (9000, 2560), (6000, 5000)
     for tokens, width in (8192, 4096), (8192, 7168), (32, 4096), *untuned, (4000, 8192), (8192, 4099):
         size = f"{tokens}, D = {width}"
         for who, layer in peers.LAYERS.items():
@@ -155,23 +156,33 @@ def hash_kernels() -> None:
                 _ = value.cache_key
 
 
-def compile_case(pattern: str, index: int) -> None:
+def kernel_set(case: Case) -> tuple[str, str, bool]:
+    """The same for cases that differ only in their token count, and so share their kernels."""
+    return case.who, case.size.partition(", ")[2], case.work.startswith("training")
+
+
+def compile_set(pattern: str, name: tuple[str, str, bool]) -> None:
     """Fill the compilers' caches."""
-    cases(pattern)[index].make()()
-    torch.cuda.empty_cache()
+    for case in cases(pattern):
+        if kernel_set(case) == name:
+            case.make()()
+            torch.cuda.empty_cache()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="cases whose 'work | size | who' matches this")
     parser.add_argument("--jobs", type=int, default=4, help="processes that compile before the timing starts")
+    parser.add_argument("--compile-seconds", type=float, default=900, help="how long those processes may take")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
     arguments = parser.parse_args()
     chosen = cases(arguments.only)
     with multiprocessing.get_context("spawn").Pool(arguments.jobs, hash_kernels) as pool:
-        # Whatever fails here, such as a large case short of memory beside the others, runs again below.
-        for result in [pool.apply_async(compile_case, (arguments.only, index)) for index in range(len(chosen))]:
-            result.wait()
+        # Whatever fails or is unfinished here, such as a large case short of memory, is compiled when it is timed.
+        names = sorted(dict.fromkeys(map(kernel_set, chosen)), key=lambda name: (not name[2], name[0] == "ours"))
+        deadline = time.monotonic() + arguments.compile_seconds
+        for result in [pool.apply_async(compile_set, (arguments.only, name)) for name in names]:
+            result.wait(max(deadline - time.monotonic(), 0))
     hash_kernels()
     setup = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
     results: dict[str, float] = {}

@@ -1,9 +1,9 @@
 """hc_pre, hc_post, hc_post_pre and hc_head."""
 
+import random
+
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mhc_res_ops import hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, reference
 from mhc_res_ops.cli.compare import as_tuple, relative_error
@@ -11,6 +11,7 @@ from mhc_res_ops.cli.entries import ENTRIES
 from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
 
 PRE, POST, POST_PRE, HEAD = (ENTRIES[name] for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"))
+TOKENS = 6 if DEVICE.type == "cpu" else 150  # past the decode schedule
 each_op = pytest.mark.parametrize("entry", [PRE, POST, POST_PRE, HEAD], ids=lambda entry: entry.name)
 
 
@@ -30,7 +31,7 @@ def test_reference_follows_the_formulas():
 @pytest.mark.parametrize("n", [1, 2, 3, 5, 6, 8])
 @each_op
 def test_stream_counts(kernels, entry, n):
-    assert_accurate(entry, entry.sample(6, torch.bfloat16 if n % 2 else torch.float32, n, 40))
+    assert_accurate(entry, entry.sample(TOKENS, torch.bfloat16 if n % 2 else torch.float32, n, 40))
 
 
 @pytest.mark.parametrize("width", [1, 131, 2560, 3584])
@@ -39,20 +40,15 @@ def test_widths(kernels, width):
     assert_accurate(POST_PRE, arguments, **({"norm_weight": torch.randn(width)} if width > 1 else {}))
 
 
-@settings(max_examples=8)
-@given(
-    entry=st.sampled_from([PRE, POST_PRE]),
-    tokens=st.sampled_from([2, 17]),
-    width=st.sampled_from([24, 300]),
-    dtype=st.sampled_from(DTYPES),
-    options=st.fixed_dictionaries(
-        {"convention": st.sampled_from(["deepseek", "mindspeed"]), "sinkhorn_iters": st.sampled_from([1, 3, 25])}
-        | {name: st.sampled_from([1e-6, 0.3]) for name in ("eps", "rms_eps", "norm_eps")}
-    ),
-)
-def test_any_options_with_a_norm(kernels, entry, tokens, width, dtype, options):
-    torch.manual_seed(0)
-    assert_accurate(entry, entry.sample(tokens, dtype, 4, width), norm_weight=torch.randn(width).to(dtype), **options)
+@pytest.mark.parametrize("seed", range(6))
+def test_any_options_with_a_norm(kernels, seed):
+    pick = random.Random(seed).choice
+    entry, dtype, width = (PRE, POST_PRE)[seed % 2], DTYPES[seed % 3], pick([24, 300])
+    options = {name: pick([1e-6, 0.3]) for name in ("eps", "rms_eps", "norm_eps")}
+    options |= {"convention": pick(["deepseek", "mindspeed"]), "sinkhorn_iters": pick([1, 3, 25])}
+    assert_accurate(
+        entry, entry.sample(pick([2, 17, 130]), dtype, 4, width), norm_weight=torch.randn(width).to(dtype), **options
+    )
 
 
 def test_head_options(backend):

@@ -91,8 +91,10 @@ def hc_post_pre(
     f: Tensor, x: Tensor, post: Tensor, comb: Tensor, fn: Tensor, scale: Tensor, base: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`hc_post`, then the next sublayer's `hc_pre` on the rounded streams."""
-    x = hc_post(f, x, post, comb)
-    return x, *hc_pre(x, fn, scale, base, **options)
+    wide = hc_post(f, _wide(x), post, comb)
+    rounded = wide + (wide.to(x.dtype) - wide).detach()  # its gradient is not rounded
+    y, post, comb = hc_pre(rounded, fn, scale, base, **options)
+    return wide.to(x.dtype), y.to(x.dtype), post, comb
 
 
 def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:

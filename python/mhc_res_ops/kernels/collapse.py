@@ -24,7 +24,7 @@ def rms_factor(squares: tl.tensor, count: tl.constexpr, eps: tl.tensor) -> tl.te
 def _sum_slices(
     partials: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SLICES: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    STEP: tl.constexpr = min(padded(SLICES), max(8192 // offsets.numel, 1))
+    STEP: tl.constexpr = min(padded(SLICES), max(4096 // offsets.numel, 1))
     total = tl.zeros((STEP, offsets.numel), tl.float32)
     for first in range(0, SLICES, STEP):
         piece = first + tl.arange(0, STEP)[:, None]
@@ -59,7 +59,8 @@ def _find_weights(
     factor = rms_factor(squares, S.N * S.D, rms_eps)
     token, mix = tl.arange(0, GROUP)[:, None], tl.arange(0, ROWS)[None, :]
     tl.store(stats + (rows[0] + token) * S.stats + mix, (sums * factor).T, mask=(token < rows[1]) & (mix < S.MIXES))
-    store_block(stats + S.MIXES + S.N, S.stats, rows, factor.reshape(1, 1, GROUP), 1, 1)
+    for k in tl.static_range(S.MIXES + S.N, S.stats + 0):  # the padding too, so that a row has the same bits every time
+        store_block(stats + k, S.stats, rows, factor.reshape(1, 1, GROUP), 1, 1)
     tl.debug_barrier()
     if comb is None:
         logits = head_logits(load_block(stats, S.stats, rows, 1, S.N, GROUP), load_scalar(scale), base, S.N)

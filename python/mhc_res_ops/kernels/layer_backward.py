@@ -39,10 +39,11 @@ MOST_TOKENS = 16384
 
 
 def _groups(slices: int, tiles: int, least: int, slots: int) -> int:
-    """How many programs share a slice: the fewest that keep about as many of the chip's `slots` busy as any count."""
-    counts = range(least, max(least + 4, 3 * slots // slices) + 1)
-    busy = {count: count * slices / (cdiv(count * slices, slots) * slots) for count in counts}
-    return min(next(count for count in counts if busy[count] >= max(busy.values()) - 0.05), tiles)
+    """How many programs share a slice: what fills the chip's `slots` once, or more often if that leaves fewer idle."""
+    first = cdiv(least * slices, slots)
+    counts = {waves: waves * slots // slices for waves in range(first, first + 3)}
+    best = max(count / waves for waves, count in counts.items())
+    return min(next(count for waves, count in counts.items() if count / waves >= 0.95 * best), tiles)
 
 
 class StreamPlan(NamedTuple):
@@ -126,9 +127,9 @@ def backward(
     The last three are flat and float32, and what does not apply is empty. `grads` are those of x', y, post' and comb';
     `sources` are f, x, post and comb; `weights` are fn, scale, base and norm_weight. Any may be None but x.
     """
-    x, (n, width) = sources[1], sources[1].shape[-2:]
+    x = sources[1]
     fn, scale, base, norm_weight = (None if weight is None else weight.contiguous() for weight in weights)
-    inputs, strides, tokens = post_inputs(*sources)
+    inputs, strides, (tokens, n, width) = post_inputs(*sources)
     grad_y = x.new_zeros(width).expand(tokens, width) if grads[1] is None and fn is not None else grads[1]
     (grad_out, out_strides), (grad_y, y_strides) = as_streams(grads[0], n, width), as_streams(grad_y, 1, width)
     strides += y_strides[:1]

@@ -119,18 +119,25 @@ def _plan(
 
 def post_inputs(
     f: Tensor | None, x: Tensor, post: Tensor | None, comb: Tensor | None
-) -> tuple[tuple[Any, ...], tuple[int, ...], int]:
-    """x, f, post and comb as the kernels read them; their five strides; the number of tokens."""
-    n, width = x.shape[-2:]
-    (streams, strides), (f, f_strides) = as_streams(x, n, width), as_streams(f, 1, width)
-    (post, post_stride), (comb, comb_stride) = as_rows(post, n), as_rows(comb, n * n)
-    return (streams, f, post, comb), (*strides, f_strides[0], post_stride, comb_stride), x.numel() // (n * width)
+) -> tuple[tuple[Any, ...], tuple[int, ...], tuple[int, int, int]]:
+    """x, f, post and comb as the kernels read them; their five strides; the numbers of tokens, streams and columns."""
+    *_, n, width = x.shape
+    sizes = x.numel() // (n * width), n, width
+    streams, strides = as_streams(x, n, width)
+    if f is None:
+        return (streams, None, None, None), (*strides, 0, 0, 0), sizes
+    (f, f_strides), (post, post_stride), (comb, comb_stride) = (
+        as_streams(f, 1, width),
+        as_rows(post, n),
+        as_rows(comb, n * n),
+    )
+    return (streams, f, post, comb), (*strides, f_strides[0], post_stride, comb_stride), sizes
 
 
 def post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    inputs, strides, tokens = post_inputs(f, x, post, comb)
+    inputs, strides, sizes = post_inputs(f, x, post, comb)
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    plan_post(x.device, tokens, *x.shape[-2:], strides)(*inputs, out)
+    plan_post(x.device, *sizes, strides)(*inputs, out)
     return out
 
 
@@ -149,9 +156,8 @@ def pre(
     `options` are iters, eps, rms_eps, norm_eps and whether the convention is DeepSeek's.
     """
     x, (out, y, post, comb, stats) = sources[1], outputs
-    inputs, strides, tokens = post_inputs(*sources)
-    sizes = tokens, *x.shape[-2:], fn.shape[0]
-    plan = _plan(x.device, x.dtype, sizes, strides, out is not None, norm_weight is not None, options)
+    inputs, strides, sizes = post_inputs(*sources)
+    plan = _plan(x.device, x.dtype, (*sizes, fn.shape[0]), strides, out is not None, norm_weight is not None, options)
     fn, scale, base = fn.contiguous(), scale.contiguous(), base.contiguous()
     norm_weight = None if norm_weight is None else norm_weight.contiguous()
     partials = stats.new_empty(plan.partials)

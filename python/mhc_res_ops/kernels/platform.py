@@ -87,8 +87,16 @@ class Launch:
         index = tensors[0].get_device()
         direct = _DIRECT and index >= 0
         if direct:
-            addresses = [None if x is None else x.data_ptr() for x in tensors]
-            key = (index, *[None if x is None else x.dtype for x in tensors], *[a and a % 16 for a in addresses])
+            addresses: list[int | None] = []
+            traits: list[Any] = [index]
+            for x in tensors:
+                if x is None:
+                    addresses.append(None)
+                    traits.append(None)
+                else:
+                    addresses.append(address := x.data_ptr())
+                    traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
+            key = tuple(traits)
             if (found := self.known.get(key)) and index == torch._C._cuda_getDevice():
                 run, handles, rest = found
                 run(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(index), *handles, *addresses, *rest)

@@ -30,11 +30,10 @@ def hash_topk(
     A negative token id is padding, with weights 0. A token id or table entry out of range gives NaN routed weights.
     """
     require.tensor("router_logits", router_logits)
-    require.tensor("input_ids", input_ids, INTEGERS, beside=router_logits)
     _check_table(tid2eid, beside=router_logits)
     if router_logits.dim() != 2 or not 0 < router_logits.shape[1] <= MAX_ROWS:
         raise require.wrong_shape("router_logits", router_logits, "[T, E] with E from 1 to 2**30")
-    require.shape("input_ids", input_ids, router_logits.shape[:1])
+    require.shaped("input_ids", input_ids, router_logits.shape[:1], router_logits, INTEGERS)
     require.integer("num_fused_shared_experts", num_fused_shared_experts, 0, MAX_CHOSEN - tid2eid.shape[1])
     require.number("routed_scaling_factor", routed_scaling_factor, least=1e-30)
     require.choice("scoring_func", scoring_func, ("sqrtsoftplus",))

@@ -33,9 +33,8 @@ def hc_pre(
     into weights with `scale` [3] and `base` [(2+n)*n]. `post` [..., n] and `comb` [..., n, n] are float32, for
     `hc_post`. With `norm_weight` [D], `y` is RMS-normalised and multiplied by it.
     """
-    _check_streams(x)
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
-    _check_pre(x, fn, scale, base, norm_weight, *options)
+    _check_pre(x, _check_streams(x), fn, scale, base, norm_weight, *options)
     return _hc_pre(x, fn, scale, base, norm_weight, *options, requested())[:3]
 
 
@@ -62,46 +61,56 @@ def hc_post_pre(
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
-    _check_post(f, x, post, comb)
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
-    _check_pre(x, fn, scale, base, norm_weight, *options)
+    _check_pre(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight, *options)
     return _hc_post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options, requested())[:4]
 
 
 def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:
     """The last collapse: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
-    _check_streams(x)
-    _check_weights(x, fn, scale, base, x.shape[-2], 1)
+    n, width = _check_streams(x)
+    _check_weights(x, fn, scale, base, n * width, n, 1)
     require.number("eps", eps)
     require.number("rms_eps", rms_eps)
     return _hc_head(x, fn, scale, base, eps, rms_eps, requested())[0]
 
 
-def _check_streams(x: Tensor) -> None:
+def _check_streams(x: Tensor) -> tuple[int, int]:
+    """Returns n and D."""
     require.tensor("x", x)
     shape = x.shape
-    if len(shape) < 2 or not (0 < shape[-2] <= MAX_STREAMS and 0 < shape[-1] <= MAX_WIDTH):
+    n, width = (shape[-2], shape[-1]) if len(shape) > 1 else (0, 0)
+    if not (0 < n <= MAX_STREAMS and 0 < width <= MAX_WIDTH):
         raise require.wrong_shape("x", x, f"[..., n, D] with n from 1 to {MAX_STREAMS} and D from 1 to 2**20")
+    return n, width
 
 
-def _check_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> None:
-    _check_streams(x)
-    *batch, n, width = x.shape
+def _check_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> tuple[int, int]:
+    n, width = _check_streams(x)
+    *batch, _, _ = x.shape
     require.shaped("f", f, (*batch, width), x)
     require.shaped("post", post, (*batch, n), x)
     require.shaped("comb", comb, (*batch, n, n), x)
+    return n, width
 
 
-def _check_weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, mixes: int, scales: int) -> None:
-    require.shaped("fn", fn, (mixes, x.shape[-2] * x.shape[-1]), x)
+def _check_weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, values: int, mixes: int, scales: int) -> None:
+    require.shaped("fn", fn, (mixes, values), x)
     require.shaped("scale", scale, (scales,), x)
     require.shaped("base", base, (mixes,), x)
 
 
-def _check_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor | None, *options: Any) -> None:
-    iters, eps, rms_eps, norm_eps, convention = options
-    n, width = x.shape[-2:]
-    _check_weights(x, fn, scale, base, (2 + n) * n, 3)
+def _check_pre(
+    x: Tensor,
+    sizes: tuple[int, int],
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    norm_weight: Tensor | None,
+    *options: Any,
+) -> None:
+    (n, width), (iters, eps, rms_eps, norm_eps, convention) = sizes, options
+    _check_weights(x, fn, scale, base, n * width, (2 + n) * n, 3)
     if norm_weight is not None:
         require.shaped("norm_weight", norm_weight, (width,), x)
     check_options(iters, eps, convention)
@@ -109,14 +118,18 @@ def _check_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: 
     require.number("norm_eps", norm_eps)
 
 
-def _reference_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    names = "norm_weight", "sinkhorn_iters", "eps", "rms_eps", "norm_eps", "convention"
-    return reference.hc_pre(x, fn, scale, base, **dict(zip(names, rest, strict=True)))
+def _named(options: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(
+        zip(("norm_weight", "sinkhorn_iters", "eps", "rms_eps", "norm_eps", "convention"), options, strict=True)
+    )
+
+
+def _reference_pre(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return reference.hc_pre(*arguments[:4], **_named(arguments[4:]))
 
 
 def _reference_post_pre(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x = reference.hc_post(*arguments[:4])
-    return x, *_reference_pre(x, *arguments[4:])
+    return reference.hc_post_pre(*arguments[:7], **_named(arguments[7:]))
 
 
 def _reference_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, rms_eps: float) -> Tensor:
@@ -127,19 +140,19 @@ def _empty_head(x: Tensor, fn: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """y, and the statistics that the kernels keep for the backward (see Shape.stats). The backend comes last."""
     *batch, n, width = x.shape
     stats = 0 if takes_reference(rest[-1], x.device) else (fn.shape[0] + n + 4) // 4 * 4
-    return x.new_empty((*batch, width)), x.new_empty((*batch, stats), dtype=torch.float32)
+    return x.new_empty(*batch, width), x.new_empty(*batch, stats, dtype=torch.float32)
 
 
 def _empty_pre(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     y, stats = _empty_head(x, *rest)
-    gate = x.shape[:-1]
-    return y, stats.new_empty(gate), stats.new_empty((*gate, gate[-1])), stats
+    *gate, _ = x.shape
+    return y, stats.new_empty(*gate), stats.new_empty(*gate, gate[-1]), stats
 
 
 def _empty_post_pre(
     f: Tensor, x: Tensor, post: Tensor, comb: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return x.new_empty(x.shape), *_empty_pre(x, *rest)
+    return torch.empty_like(x, memory_format=torch.contiguous_format), *_empty_pre(x, *rest)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:

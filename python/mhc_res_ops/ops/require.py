@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_INTS = (int, torch.SymInt)
+_NUMBERS = (float, int, torch.SymFloat)
 
 
 def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, beside: Tensor | None = None) -> None:
@@ -15,7 +17,7 @@ def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, b
     if value.dtype not in dtypes:
         allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
         raise TypeError(f"{name} must have dtype {allowed}, got {value.dtype}")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise TypeError(f"{name} must have layout torch.strided, got {value.layout}")
     if beside is not None and value.device != beside.device:
         raise ValueError(f"{name} must be on {beside.device} with the other tensors, got {value.device}")
@@ -26,26 +28,24 @@ def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
     return ValueError(f"{name} must have shape {allowed}, got {list(value.shape)}")
 
 
-def shape(name: str, value: Tensor, expected: tuple[int, ...]) -> None:
+def shaped(
+    name: str, value: Tensor, expected: tuple[int, ...], beside: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS
+) -> None:
+    """`tensor`, of this shape."""
+    tensor(name, value, dtypes, beside)
     if value.shape != expected:
         raise wrong_shape(name, value, str(list(expected)))
 
 
-def shaped(name: str, value: Tensor, expected: tuple[int, ...], beside: Tensor) -> None:
-    """`value` is a floating tensor of this shape, on the device of `beside`."""
-    tensor(name, value, FLOATS, beside)
-    shape(name, value, expected)
-
-
 def integer(name: str, value: object, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+    if type(value) is bool or not isinstance(value, _INTS):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < least or value > most:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
 def number(name: str, value: object, least: float = 0.0) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat)):
+    if type(value) is bool or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     if not least <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least {least}, got {value}")

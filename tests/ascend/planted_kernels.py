@@ -18,6 +18,12 @@ def gather(x, out, tiles, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def opaque_mask(x, out, tiles, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK).reshape(1, BLOCK)
+    tl.store(out + at, tl.load(x + at, mask=at < tiles), mask=at < tiles)
+
+
+@triton.jit
 def wide_arithmetic(x, out, tiles, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
     wide = tl.load(x + at).to(tl.int64)

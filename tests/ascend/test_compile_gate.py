@@ -72,6 +72,7 @@ def test_workloads_reach_every_kernel():
         *[(chip, "double", 48, 65536, "ub overflow") for chip in CHIPS],
         *[(chip, "double", 65536, 256, "grid of 65536") for chip in CHIPS],
         *[(chip, "gather", 48, 256, "unlisted gathered access") for chip in CHIPS],
+        *[(chip, "opaque_mask", 48, 256, "unlisted gathered access") for chip in CHIPS],
         *[(chip, "one_by_one", 48, 256, "unlisted scalar read in a loop") for chip in CHIPS],
         ("Ascend910B1", "double", 48, 32768, "without double buffering"),
         ("Ascend910_9382", "double", 48, 32768, "without double buffering"),

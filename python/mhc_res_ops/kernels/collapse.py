@@ -24,7 +24,7 @@ def rms_factor(squares: tl.tensor, count: tl.constexpr, eps: tl.tensor) -> tl.te
 def _sum_slices(
     partials: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SLICES: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    STEP: tl.constexpr = min(padded(SLICES), max(4096 // offsets.numel, 1))
+    STEP: tl.constexpr = min(padded(SLICES), max(8192 // offsets.numel, 1))
     total = tl.zeros((STEP, offsets.numel), tl.float32)
     for first in range(0, SLICES, STEP):
         piece = first + tl.arange(0, STEP)[:, None]

@@ -60,7 +60,7 @@ def _plan_streams(
     device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...]
 ) -> StreamPlan:
     def slicing(tiling: Tiling) -> Slicing:
-        return slicing_of(shape, dtype.itemsize, tiling.columns, tiling.weights, wide=True, paired=False)
+        return slicing_of(device, shape, dtype.itemsize, tiling.columns, tiling.weights, wide=True, paired=False)
 
     def groups(tiling: Tiling, count: int) -> int:
         least = max(cdiv(count, MOST_TOKENS), 1)

@@ -63,13 +63,13 @@ def _plan(
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
     decode = tokens <= DECODE_TOKENS
     tiling = DECODE if decode else POST_PRE if fused else PRE
-    slicing = slicing_of(shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
+    slicing = slicing_of(device, shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
     slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
     overlap = early and not decode
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)
 
     collapse_columns = ceil_pow2(width)
-    if n * collapse_columns * itemsize > 2 * tiling.whole:
+    if n * collapse_columns * itemsize > 2 * tiling.whole * (2 if norm and not (fused or ASCEND) else 1):
         collapse_columns = floor_pow2(tiling.whole // (n * itemsize))
     if not norm:
         collapse_columns = min(collapse_columns, tiling.span)

@@ -10,7 +10,7 @@ import triton.language as tl
 from .history import new_history, recall, remember
 from .lanes import broadcast_block, broadcast_parts, fold, store_lane_sums
 from .platform import ASCEND
-from .primitives import exp, load_scalar, maximum, reciprocal, sigmoid
+from .primitives import exp, load_scalar, maximum, pinned, reciprocal, sigmoid
 
 # The axis that a sum over each of these runs along.
 COLUMNS = tl.constexpr(0)
@@ -60,7 +60,8 @@ def _normalise(c: tl.tensor, eps: tl.tensor, N: tl.constexpr, LINES: tl.constexp
 @triton.jit
 def _undo(c: tl.tensor, weighted: tl.tensor, sums: tl.tensor, N: tl.constexpr, LINES: tl.constexpr) -> tl.tuple:
     """The matrix and its weighted gradient before the `_normalise` that gave `c` and `sums`."""
-    return c * sums, weighted - c * fold(weighted, LINES, N, N)
+    # Unpinned, LLVM spends seconds trying to vectorise this for 8 streams.
+    return c * sums, pinned(weighted - c * fold(weighted, LINES, N, N))
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from .handover import admit
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, programs
+from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, programs, shrink
 from .products import parts_of, side_by_side
 from .streams import Shape, load_streams
 
@@ -26,10 +26,12 @@ class Slicing:
     PAIRED: bool  # two parts share an operand, to fill the 64 rows of NVIDIA's matrix units
 
 
-def slicing_of(shape: Shape, itemsize: int, most_columns: int, room: int, wide: bool, paired: bool) -> Slicing:
+def slicing_of(
+    device: torch.device, shape: Shape, itemsize: int, most_columns: int, room: int, wide: bool, paired: bool
+) -> Slicing:
     """Slices with at most `room` values of fn, padding included. Beside float32 streams, both limits are halved."""
     rows = max(ceil_pow2(shape.MIXES), per_chip(nvidia=32, ascend=16))
-    columns = min(floor_pow2(room // (shape.N * rows)), most_columns) * 2 // itemsize
+    columns = min(floor_pow2(room // (shape.N * rows)), most_columns) * 2 // itemsize // shrink(device)
     columns = max(min(columns, ceil_pow2(shape.D)), 16)
     return Slicing(columns, cdiv(shape.D, columns), rows, wide, paired and not ASCEND)
 

@@ -71,7 +71,8 @@ def layout_for(rows: int, columns: int) -> Layout:
 
 @triton.jit
 def _arange(SIZE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, SIZE).reshape(SIZE if AXIS == 0 else 1, SIZE if AXIS == 1 else 1, SIZE if AXIS == 2 else 1)
+    index = tl.arange(0, SIZE)  # Ascend's address analysis follows new axes, but not a reshape
+    return index[:, None, None] if AXIS == 0 else index[None, :, None] if AXIS == 1 else index[None, None, :]
 
 
 @triton.jit
@@ -186,14 +187,18 @@ def _scratch_place(L: tl.constexpr) -> tl.tuple:
 @triton.jit
 def keep(scratch: tl.tensor, panel: tl.tensor, values: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """Put a panel where `fetch` finds it, given the result. With scratch memory, a barrier must come between them."""
-    if not L.RESIDENT:
+    if ASCEND and not L.RESIDENT:
+        tl.store(scratch + panel * values.numel + tl.arange(0, values.numel), values.reshape(values.numel))
+    elif not L.RESIDENT:
         store_panel(scratch + panel * values.numel, _scratch_place(L), 0, values, L)
     return values
 
 
 @triton.jit
 def fetch(scratch: tl.tensor, panel: tl.tensor, kept: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    if not L.RESIDENT:
+    if ASCEND and not L.RESIDENT:
+        kept = tl.load(scratch + panel * kept.numel + tl.arange(0, kept.numel)).reshape(kept.shape)
+    elif not L.RESIDENT:
         kept = load_panel(scratch + panel * kept.numel, L.ROWS * L.COLUMNS, _scratch_place(L), 0, 0.0, L)
     return kept
 

@@ -46,6 +46,14 @@ def cores(device: torch.device) -> int:
     return properties.vector_core_num if ASCEND else properties.multi_processor_count
 
 
+@functools.cache
+def shrink(device: torch.device) -> int:
+    """By what power of two the tiles that fill an H100's shared memory must shrink on this device."""
+    if device.type != "cuda":
+        return 1
+    return ceil_pow2(cdiv(227 * 1024, torch.cuda.get_device_properties(device).shared_memory_per_block_optin))
+
+
 def programs(tiles: int, device: torch.device, *, per_sm: int | None = None, cube: bool = False) -> int:
     """The grid of a kernel whose programs loop over `tiles`.
 

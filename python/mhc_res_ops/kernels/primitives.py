@@ -115,7 +115,7 @@ def _special_function(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pinned(x: tl.tensor) -> tl.tensor:
-    """`x`, which NVIDIA's compiler may move between threads but not compute a second time in another layout."""
+    """`x`, hidden from NVIDIA's compilers: they may move it between threads, but not compute it anew or regroup it."""
     if _NVIDIA:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
     return x

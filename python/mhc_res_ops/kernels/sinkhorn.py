@@ -176,7 +176,7 @@ def sinkhorn_backward_kernel(
                     save_line(history, slot, replayed, L)
                 tl.debug_barrier()
             earlier = restore_line(history, _slot(step, iters, SEGMENT), L)
-            grad_sums = grad_g * power(later - earlier) * -_aspect(place)
+            grad_sums = -grad_g * power(later - earlier) * _aspect(place)
             later, terms = earlier, panel_of(0.0, L)
             for panel in range(panels):
                 term = _softmax_rows_backward(_softmax_rows(kept, scratch, earlier, place, panel, L), grad_sums, L)

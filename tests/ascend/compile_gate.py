@@ -24,8 +24,8 @@ MAX_GRID = 65535
 SECONDS = 90  # the memory planner can search without end
 
 _STAND_IN = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : >"$2"; shift; done\nexit 0\n'
-# An address or a mask that the compiler cannot analyse. Under such a mask the 910B reads whole tiles, out of bounds too,
-# and writes them back under a lock; only the 950 marks the reads.
+# An address or a mask that the compiler cannot analyse. Under such a mask the 910B reads whole tiles, out of bounds
+# too, and writes them back under a lock; only the 950 marks the reads.
 _GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)|create_sync_block_lock")
 _SCALAR = {
     "scalar read": re.compile(r"memref\.load\b.*address_space<gm>"),

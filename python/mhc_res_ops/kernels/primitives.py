@@ -116,7 +116,7 @@ def _special_function(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def pinned(x: tl.tensor) -> tl.tensor:
     """`x`, hidden from NVIDIA's compilers: they may move it between threads, but not compute it anew or regroup it."""
-    if _NVIDIA:
+    if _NVIDIA and x.numel > 1:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
     return x
 
@@ -124,7 +124,7 @@ def pinned(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`narrow` and `pinned`. NVIDIA rounds two values at a time eight times as fast as one."""
-    if _NVIDIA and dtype == tl.bfloat16:
+    if _NVIDIA and dtype == tl.bfloat16 and x.numel > 1:
         y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, False, 2)
     else:
         y = pinned(narrow(x, dtype))

@@ -171,7 +171,9 @@ def compile_set(pattern: str, name: tuple[str, str, bool]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="cases whose 'work | size | who' matches this")
+    parser.add_argument(
+        "--only", default="", help="cases whose 'work | size | who' matches this; others keep their saved figures"
+    )
     parser.add_argument("--jobs", type=int, default=4, help="processes that compile before the timing starts")
     parser.add_argument("--compile-seconds", type=float, default=900, help="how long those processes may take")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results.json"))
@@ -185,7 +187,7 @@ def main() -> None:
             result.wait(max(deadline - time.monotonic(), 0))
     hash_kernels()
     setup = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
-    results: dict[str, float] = {}
+    results = json.loads(arguments.out.read_text())["results"] if arguments.only and arguments.out.exists() else {}
     for case in chosen:
         results[str(case)] = round(case.measure(case.make()) / case.per, 1)
         print(f"{case} | {results[str(case)]}", flush=True)

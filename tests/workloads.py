@@ -112,7 +112,7 @@ def layer_pro_and_odd():
 
 def layer_other_streams():
     layer(n=8, width=2560, dtype=F32, norm=True, only=["post_pre"])
-    layer(n=3, width=100, dtype=F16, only=["pre"])
+    layer(n=5, width=100, dtype=F16, only=["pre"])
 
 
 WORKLOADS = [layer_flash, layer_pro_and_odd, layer_other_streams, split_sinkhorn, sinkhorn, mhc_res, hash_topk]

@@ -24,9 +24,11 @@ MAX_GRID = 65535
 SECONDS = 90  # the memory planner can search without end
 
 _STAND_IN = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : >"$2"; shift; done\nexit 0\n'
-# An address or a mask that the compiler cannot analyse. Under such a mask the 910B reads whole tiles, out of bounds
-# too, and writes them back under a lock; only the 950 marks the reads.
-_GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)|create_sync_block_lock")
+_GATHERED = re.compile("ExtractedLoadOrStore|indirect_(load|store)")
+# Accesses without a mask. The 910B drops a mask that it cannot analyse, and so reads and writes out of bounds.
+# A mask that is always true is dropped too, and counts as a fault.
+_UNMASKED_IN_TRITON = re.compile(r"tt\.load %[\w#]+ [^,\n]*: tensor|tt\.store %[\w#]+, %[\w#]+ ")
+_UNMASKED_IN_LINALG = re.compile(r"memref\.copy %reinterpret_cast|in writable %reinterpret_cast")
 _SCALAR = {
     "scalar read": re.compile(r"memref\.load\b.*address_space<gm>"),
     "scalar write": re.compile(r"memref\.store\b.*address_space<gm>"),
@@ -43,6 +45,7 @@ class _Finished(Exception):
 class Compiled:
     ok: bool
     log: str
+    triton: str
     linalg: str  # the kernel as the Triton front end hands it over
     lowered: str  # after buffer planning
 
@@ -83,7 +86,7 @@ def compile_for(chip, launch):
         def read(pattern):
             return "".join(path.read_text() for path in work.rglob(pattern))
 
-        return Compiled(ok, log, read("*.ttadapter"), read("module.hivm.opt.mlir"))
+        return Compiled(ok, log, read("*.ttir"), read("*.ttadapter"), read("module.hivm.opt.mlir"))
 
 
 def _outcome(error):
@@ -122,6 +125,8 @@ def faults(chip, launch, allowed=()):
         return [*found, "does not compile: " + "\n".join(errors[:3])]
     assert compiled.linalg
     assert compiled.lowered
+    if len(_UNMASKED_IN_LINALG.findall(compiled.linalg)) > len(_UNMASKED_IN_TRITON.findall(compiled.triton)):
+        found.append("dropped mask")
     if "Ub overflow detected" in compiled.log:
         found.append("fits the Unified Buffer only without double buffering")
     return found + [f"unlisted {kind}" for kind in sorted(scalar_work(compiled) - set(allowed))]

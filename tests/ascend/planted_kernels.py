@@ -19,8 +19,8 @@ def gather(x, out, tiles, BLOCK: tl.constexpr):
 
 @triton.jit
 def opaque_mask(x, out, tiles, BLOCK: tl.constexpr):
-    at = tl.arange(0, BLOCK).reshape(1, BLOCK)
-    tl.store(out + at, tl.load(x + at, mask=at < tiles), mask=at < tiles)
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, mask=at * at < tiles), mask=at * at < tiles)
 
 
 @triton.jit

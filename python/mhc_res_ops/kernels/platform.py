@@ -51,7 +51,8 @@ def shrink(device: torch.device) -> int:
     """By what power of two the tiles that fill an H100's shared memory must shrink on this device."""
     if device.type != "cuda":
         return 1
-    return ceil_pow2(cdiv(227 * 1024, torch.cuda.get_device_properties(device).shared_memory_per_block_optin))
+    properties: Any = torch.cuda.get_device_properties(device)
+    return ceil_pow2(cdiv(227 * 1024, properties.shared_memory_per_block_optin))
 
 
 def programs(tiles: int, device: torch.device, *, per_sm: int | None = None, cube: bool = False) -> int:

@@ -27,6 +27,11 @@ from timing import Call, device_time, forward, host_time, peak_memory, training
 
 BF16, F32 = torch.bfloat16, torch.float32
 SUBLAYERS = 8
+PEER_SIZES = {
+    "TileKernels": [(8192, 4096), (8192, 7168), (32, 4096)],
+    "Liger": [(8192, 4096)],  # at D = 7168 its first call takes over a minute
+    "torch.compile": [(8192, 4096), (8192, 7168)],
+}
 
 
 class Case(NamedTuple):
@@ -104,6 +109,11 @@ def chain(layer: peers.Layer, x: Tensor, *weights: Tensor) -> Tensor:
     return layer.post(y, x, post, comb)
 
 
+def normed_pre(tokens: int, width: int) -> Call:
+    pre = functools.partial(ops.hc_pre, norm_weight=torch.randn(width, dtype=BF16, device="cuda"))
+    return forward(pre, *sample("hc_pre", tokens, BF16, 4, width))
+
+
 def layer_cases() -> Iterator[Case]:
     def without_sources(tokens: int, width: int, sublayers: int) -> list[Tensor]:
         _, x, _, _, *weights = layer_inputs(tokens, width, slice(None), sublayers)
@@ -113,7 +123,7 @@ def layer_cases() -> Iterator[Case]:
     for tokens, width in (8192, 4096), (8192, 7168), (32, 4096), *untuned, (4000, 8192), (8192, 4099):
         size = f"{tokens}, D = {width}"
         for who, layer in peers.LAYERS.items():
-            if who != "ours" and not (tokens == 8192 and width % 2 == 0) and (tokens, who) != (32, "TileKernels"):
+            if who != "ours" and (tokens, width) not in PEER_SIZES[who]:
                 continue
             inputs = functools.partial(layer_inputs, tokens, width)
             yield Case(
@@ -123,6 +133,8 @@ def layer_cases() -> Iterator[Case]:
             yield Case(
                 "hc_post_pre", size, who, call_of(forward, layer.post_pre, functools.partial(inputs, slice(None)))
             )
+            if who == "ours" and (tokens, width) in PEER_SIZES["TileKernels"]:
+                yield Case("hc_pre with norm", size, who, functools.partial(normed_pre, tokens, width))
             if tokens > 32:
                 step = call_of(
                     training,
@@ -144,7 +156,7 @@ def eager_call(name: str, function: peers.Function) -> Call:
 
 
 def cases(pattern: str) -> list[Case]:
-    every = *mhc_res_cases(), *small_op_cases(), *layer_cases(), *host_cases()
+    every = *host_cases(), *mhc_res_cases(), *small_op_cases(), *layer_cases()
     return [case for case in every if re.search(pattern, str(case))]
 
 

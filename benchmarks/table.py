@@ -18,7 +18,8 @@ def table(results: dict[str, float], works: list[str]) -> str:
         if work in works:
             rows[size, who][work] = figure
     lines = [["Size", "", *works], ["---", "---", *["--:"] * len(works)]]
-    for (size, who), figures in rows.items():
+    sizes = [size for size, _ in rows]
+    for (size, who), figures in sorted(rows.items(), key=lambda row: sizes.index(row[0][0])):
         cells = [f"{figures[work]:,.{int(figures[work] < 100)}f}" if work in figures else "" for work in works]
         lines.append([size, "**ours**", *cells] if who == "ours" else ["", who, *cells])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

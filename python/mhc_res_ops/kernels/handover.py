@@ -19,6 +19,7 @@ PATIENCE = tl.constexpr(100)
 
 @functools.cache
 def available(device: torch.device) -> bool:
+    """A cpu device outside the interpreter stands for an H100: kernels are then only compiled."""
     return not (ASCEND or INTERPRETED) and (device.type == "cpu" or torch.cuda.get_device_capability(device)[0] >= 9)
 
 

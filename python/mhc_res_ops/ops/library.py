@@ -1,5 +1,6 @@
 """Registration of the ops with torch.library, and their autograd."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..backends import takes_reference
+from . import require
 
 _library = torch.library.Library("mhc_res_ops", "DEF")
 
@@ -58,6 +60,12 @@ def _is_plain_eager(tensors: tuple[Tensor | None, ...]) -> bool:
     )
 
 
+def _check_npu_formats(function: Function, tensors: tuple[Tensor | None, ...]) -> None:
+    for name, x in zip(function.__code__.co_varnames, tensors, strict=False):
+        if x is not None and x.device.type == "npu":
+            require.plain_format(name, x)
+
+
 def differentiable(
     fake: Function, reference: Function, kernel_backward: Function, tensors: int, extras: int = 0
 ) -> Callable[[Function], Function]:
@@ -93,7 +101,13 @@ def differentiable(
             results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
         )
 
-    def register(function: Function) -> Function:
+    def register(unchecked: Function) -> Function:
+        @functools.wraps(unchecked)
+        def function(*arguments: Any) -> Any:
+            if not (arguments[0].is_cuda or arguments[0].is_cpu or arguments[-1] == "reference"):
+                _check_npu_formats(unchecked, arguments[:tensors])
+            return unchecked(*arguments)
+
         op = operator(fake)(function)
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
 

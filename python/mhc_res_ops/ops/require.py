@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND, NCDHW
 _INTS = (int, torch.SymInt)
 _NUMBERS = (float, int, torch.SymFloat)
 
@@ -54,3 +55,13 @@ def number(name: str, value: object, least: float = 0.0) -> None:
 def choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {allowed}, got {value!r}")
+
+
+def plain_format(name: str, value: Tensor) -> None:
+    """torch_npu can store a tensor in a blocked format, such as FRACTAL_NZ, which its strides do not describe."""
+    stored = torch.ops.npu.get_npu_format(value)
+    if stored not in _PLAIN_NPU_FORMATS:
+        raise ValueError(
+            f"{name} must be stored in the ND format, got NPU format {stored}; "
+            f"convert it with torch_npu.npu_format_cast({name}, 2)"
+        )

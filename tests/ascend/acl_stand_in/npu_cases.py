@@ -179,3 +179,8 @@ def test_binding_rejects_before_any_launch(arguments, error, message):
     with pytest.raises(error, match=message):
         _ascendc.mhc_res(x, h)
     assert launches("count") == before
+
+
+def test_triton_ops_reject_a_blocked_format():
+    with pytest.raises(ValueError, match="fn must be stored in the ND format, got NPU format 29"):
+        mhc_res_ops.hc_pre(npu(2, 4, 8), blocked(24, 32), npu(3), npu(24))

@@ -11,7 +11,7 @@ import torch
 from mhc_res_ops.backends import installed_triton
 from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, rounding
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

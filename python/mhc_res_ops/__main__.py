@@ -22,7 +22,9 @@ def main() -> int:
     entries = [ENTRIES[name] for name in arguments.op or ENTRIES]
     with torch.accelerator.device_index(device.index):
         if arguments.command == "check":
-            return 0 if check(entries, device) else 1
+            # Autograd's own thread can still be cleaning up when Python exits, which aborts the process.
+            with torch.autograd.set_multithreading_enabled(False):
+                return 0 if check(entries, device) else 1
         bench(entries, device)
     return 0
 

@@ -1,8 +1,8 @@
 """Lets a consumer kernel run beside its producer on NVIDIA's Hopper, and read each tile while it is still in L2.
 
 The consumer is launched `early`: it starts once every program of the producer has called `admit`. All producers are
-then running and none ever waits, so a consumer that waits for a tile cannot block them. If the driver starts the
-consumer late, it finds every tile done. Other chips run the two in turn, on chunks that fit their L2.
+then running and none waits for a consumer, so a consumer that waits for a tile cannot block them. If the driver starts
+the consumer late, it finds every tile done. Other chips run the two in turn, on chunks of tokens.
 """
 
 import functools

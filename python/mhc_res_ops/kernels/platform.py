@@ -84,7 +84,7 @@ class Launch:
         **constants: Any,
     ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
-        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages}, ascend={})
+        self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
         if early:  # see handover.py
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ascend.native import HOST_MODEL, ROOT, gxx, run
 
-SOURCES = Path(__file__).with_name("acl_stand_in")
+SOURCES = Path(__file__).resolve().with_name("acl_stand_in")
 TORCH_NPU = Path(importlib.util.find_spec("torch_npu").submodule_search_locations[0])
 
 # Calls that leave nothing to do when streams are synchronous. torch_npu finds those in the list through dlsym.

@@ -51,6 +51,12 @@ def test_any_options_with_a_norm(kernels, seed):
     )
 
 
+def test_decode_spans_end_with_the_token(kernels):
+    """The width is a whole number of tiles, which then have no mask, but not of the longest spans."""
+    arguments = HEAD.sample(2, torch.float32, 4, 3072)
+    assert relative_error(hc_head(*on_device(*arguments)), reference.hc_head(*arguments)) < 1e-5
+
+
 def test_head_options(backend):
     assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3)
 

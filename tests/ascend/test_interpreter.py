@@ -12,7 +12,7 @@ SELECTIONS = {
     "test_split_sinkhorn.py": "(stream_counts or any_options or maxima or (spread and 30)) and triton",
     "test_sinkhorn.py": "(any_shape or finite_mask or (segment and not size4) or reuse) and triton",
     "test_hash_topk.py": "(any_shape or out_of_range or however_small or equal_logits) and triton",
-    "test_layer.py": "(stream_counts and post_pre or any_options or as_models or 131) and triton",
+    "test_layer.py": "(stream_counts and post_pre or any_options or as_models or 131 or spans) and triton",
 }
 
 

@@ -102,7 +102,12 @@ def _pre_from_partials(
 
 @triton.jit
 def load_norm_weight(weight: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    return tl.load(weight + place[1], mask=place[1] < S.D // S.ALIGN * S.ALIGN, other=0.0).to(tl.float32)
+    column = place[1]
+    if S.D // column.numel * column.numel < S.D:
+        values = tl.load(weight + column, mask=column < S.D // S.ALIGN * S.ALIGN, other=0.0)
+    else:
+        values = tl.load(weight + column)
+    return values.to(tl.float32)
 
 
 @triton.jit

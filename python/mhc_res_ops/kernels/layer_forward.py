@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     weighed: int  # tokens whose weights one piece of work finds
     stages: int | None = None
     per_core: int = 1  # programs of the first pass
-    span: int = 2**30  # columns that one piece of work collapses, unless a norm needs the whole token
+    span: int | None = None  # if given, a piece of work collapses one tile of at most these columns, or with a norm all
     whole: int = 16384  # 16-bit values of a token that one tile collapses; a longer token takes tiles of half that
 
 
@@ -71,9 +71,9 @@ def _plan(
     collapse_columns = ceil_pow2(width)
     if n * collapse_columns * itemsize > 2 * tiling.whole * (2 if norm and not (fused or ASCEND) else 1):
         collapse_columns = floor_pow2(tiling.whole // (n * itemsize))
-    if not norm:
-        collapse_columns = min(collapse_columns, tiling.span)
-    span = min(cdiv(width, collapse_columns) * collapse_columns, 2**30 if norm else tiling.span)
+    span = cdiv(width, collapse_columns) * collapse_columns
+    if tiling.span and not norm:
+        span = collapse_columns = min(collapse_columns, tiling.span)
     spans = cdiv(width, span)
     collapse_strides = (n * width, width) if fused else strides[:2]
 

@@ -166,7 +166,9 @@ def gradients_kernel(
         products = tl.where(row // PADDED == row.T // PADDED, products, 0.0)
         products = tl.sum(tl.sum(products.reshape(PIECES, PADDED, PIECES, PADDED), 2), 0)
     r, t = tl.arange(0, PADDED)[:, None], tl.arange(0, PADDED)[None, :]
-    tl.store(partial_h + tl.program_id(0) * (N * N) + r * N + t, products, mask=(r < N) & (t < N))
+    tl.store(
+        partial_h + tl.program_id(0) * (N * N) + r * N + t, products, mask=(r < N) & (t < N) if N < PADDED else None
+    )
 
 
 def _walk(

@@ -1,0 +1,146 @@
+"""Modules that give one's own model hyper-connections.
+
+Their parameters have the names and shapes of DeepSeek-V4's in transformers. Freshly initialised, and fed copies of one
+embedding as streams, they are close to plain residual connections.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .ops import require
+from .ops.layer import MAX_WIDTH
+from .ops.split_sinkhorn import MAX_STREAMS, check_options
+from .sharding import assign, hc_head, hc_post_pre, hc_pre
+
+__all__ = ["HyperConnection", "HyperHead"]
+
+_INITIAL_SCALE = 0.01  # the input's share in the logits: small, but enough to let the streams grow apart
+_OFF_DIAGONAL = -4.0  # each of 4 streams starts by keeping 95% of itself
+
+
+class _Streams(torch.nn.Module):
+    """What the two modules share."""
+
+    def __init__(self, hidden_size: int, hc_mult: int, eps: float, rms_eps: float) -> None:
+        require.integer("hidden_size", hidden_size, 1, MAX_WIDTH)
+        require.integer("hc_mult", hc_mult, 1, MAX_STREAMS)
+        require.number("eps", eps)
+        require.number("rms_eps", rms_eps)
+        super().__init__()
+        self.hidden_size, self.hc_mult, self.eps, self.rms_eps = hidden_size, hc_mult, eps, rms_eps
+
+    def _allocate(
+        self, mixes: int, scales: int, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> list[Parameter]:
+        shapes = (mixes, self.hc_mult * self.hidden_size), (mixes,), (scales,)
+        return [Parameter(torch.empty(shape, device=device, dtype=dtype)) for shape in shapes]
+
+    def _initialise(self, fn: Tensor, base: Tensor, scale: Tensor, later_logits: list[float]) -> None:
+        """Mixes of variance 1, and a gate `pre` that averages the streams. A lone stream's gate is 0.9."""
+        torch.nn.init.normal_(fn, std=fn.shape[1] ** -0.5)
+        torch.nn.init.constant_(scale, _INITIAL_SCALE)
+        pre = -math.log(max(self.hc_mult - 1, 1 / 9))
+        assign(base, torch.tensor([pre] * self.hc_mult + later_logits, dtype=base.dtype, device=base.device))
+
+    def _check(self, x: Tensor) -> None:
+        require.tensor("x", x)
+        if x.shape[-2:] != (self.hc_mult, self.hidden_size):
+            raise require.wrong_shape("x", x, f"[..., {self.hc_mult}, {self.hidden_size}]")
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, hc_mult={self.hc_mult}, eps={self.eps}, rms_eps={self.rms_eps}"
+
+
+class HyperConnection(_Streams):
+    """The hyper-connection of one sublayer: `hc_pre` and `hc_post_pre` with their parameters `fn`, `base` and `scale`.
+
+    y, post, comb = attn_hc(x)
+    x, y, post, comb = ffn_hc(x, after=(attention(y), post, comb))
+    x = mhc_res_ops.hc_post(mlp(y), x, post, comb)
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        hc_mult: int = 4,
+        *,
+        sinkhorn_iters: int = 20,
+        eps: float = 1e-6,
+        rms_eps: float = 1e-6,
+        convention: str = "deepseek",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_options(sinkhorn_iters, eps, convention)
+        super().__init__(hidden_size, hc_mult, eps, rms_eps)
+        self.sinkhorn_iters, self.convention = sinkhorn_iters, convention
+        self.fn, self.base, self.scale = self._allocate((2 + hc_mult) * hc_mult, 3, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """The sublayer reads the mean of the streams, each stream gets all of its output, and `comb` is near I."""
+        streams = range(self.hc_mult)
+        comb = [0.0 if i == j else _OFF_DIAGONAL for i in streams for j in streams]
+        self._initialise(self.fn, self.base, self.scale, [0.0] * self.hc_mult + comb)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        after: tuple[Tensor, Tensor, Tensor] | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float = 1e-6,
+    ) -> tuple[Tensor, ...]:
+        """Collapse the streams `x` [..., hc_mult, hidden_size] into the sublayer's input. Returns (y, post, comb).
+
+        `after` is the previous sublayer's (output, post, comb). They are applied to `x` first, and the result is
+        (new x, y, post, comb). With `norm_weight` [hidden_size], `y` is RMS-normalised and multiplied by it.
+        """
+        self._check(x)
+        options: dict = {
+            "sinkhorn_iters": self.sinkhorn_iters,
+            "eps": self.eps,
+            "rms_eps": self.rms_eps,
+            "convention": self.convention,
+            "norm_weight": norm_weight,
+            "norm_eps": norm_eps,
+        }
+        if after is None:
+            return hc_pre(x, self.fn, self.scale, self.base, **options)
+        if not isinstance(after, (tuple, list)) or len(after) != 3:
+            raise TypeError(f"after must be the three tensors (output, post, comb), got {type(after).__name__}")
+        f, post, comb = after
+        return hc_post_pre(f, x, post, comb, self.fn, self.scale, self.base, **options)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, sinkhorn_iters={self.sinkhorn_iters}, convention={self.convention!r}"
+
+
+class HyperHead(_Streams):
+    """The collapse after the last sublayer: `hc_head` with its parameters `hc_fn`, `hc_base` and `hc_scale`."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        hc_mult: int = 4,
+        *,
+        eps: float = 1e-6,
+        rms_eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden_size, hc_mult, eps, rms_eps)
+        self.hc_fn, self.hc_base, self.hc_scale = self._allocate(hc_mult, 1, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """The result is the mean of the streams."""
+        self._initialise(self.hc_fn, self.hc_base, self.hc_scale, [])
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., hc_mult, hidden_size] -> [..., hidden_size]."""
+        self._check(x)
+        return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, eps=self.eps, rms_eps=self.rms_eps)

@@ -49,7 +49,7 @@ if [[ $mode == check ]]; then
 fi
 
 TEST_TOOLS=("pytest>=8" pytest-xdist hypothesis)
-install "${TEST_TOOLS[@]}" ruff mypy build
+install "${TEST_TOOLS[@]}" ruff mypy build "transformers>=5.17" accelerate tqdm
 "$python" -m ruff check .
 "$python" -m ruff format --check .
 "$python" -m mypy

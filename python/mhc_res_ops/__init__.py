@@ -1,12 +1,11 @@
 """Hyper-connection kernels with one PyTorch API for Ascend NPUs, NVIDIA GPUs and CPUs."""
 
-from . import reference
+from . import nn, reference
 from .backends import backend
-from .ops.hash_topk import check_routing_table, hash_topk
-from .ops.layer import hc_head, hc_post, hc_post_pre, hc_pre
-from .ops.mhc_res import mhc_res, mhc_res_einsum
-from .ops.sinkhorn import sinkhorn
-from .ops.split_sinkhorn import hc_split_sinkhorn
+from .integrations import patch
+from .ops.hash_topk import check_routing_table
+from .ops.mhc_res import mhc_res_einsum
+from .sharding import hash_topk, hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, mhc_res, sinkhorn
 
 __all__ = [
     "backend",
@@ -19,6 +18,8 @@ __all__ = [
     "hc_split_sinkhorn",
     "mhc_res",
     "mhc_res_einsum",
+    "nn",
+    "patch",
     "reference",
     "sinkhorn",
 ]

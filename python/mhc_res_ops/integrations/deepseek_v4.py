@@ -1,0 +1,53 @@
+"""DeepSeek-V4: its hyper-connections, head and hash router."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.activations import SqrtSoftplusActivation
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
+
+from ..ops.hash_topk import check_routing_table
+from ..sharding import hash_topk, hc_head, hc_post
+from .hyper_connection import Connection, Patched, enter_sublayer, norm_eps
+
+
+class DeepseekV4HyperConnection(Connection, stock.DeepseekV4HyperConnection):
+    pass
+
+
+class DeepseekV4HyperHead(Patched, stock.DeepseekV4HyperHead):
+    def forward(self, x: Tensor) -> Tensor:
+        return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, eps=self.eps, rms_eps=norm_eps(self.input_norm))
+
+
+class DeepseekV4HashRouter(Patched, stock.DeepseekV4HashRouter):
+    optional = True  # expert parallelism wraps the router's forward
+
+    def check(self) -> None:
+        if not self.tid2eid.is_meta:
+            check_routing_table(self.tid2eid, self.num_experts)
+
+    def forward(self, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not isinstance(self.score_fn, SqrtSoftplusActivation):  # hash_topk has no other scoring function
+            return super().forward(hidden_states, input_ids)
+        logits = torch.nn.functional.linear(hidden_states.flatten(0, -2), self.weight)
+        weights, ids = hash_topk(logits, input_ids.flatten(), self.tid2eid)
+        return logits, (weights * self.routed_scaling_factor).to(logits.dtype), ids.long()
+
+
+class DeepseekV4DecoderLayer(Patched, stock.DeepseekV4DecoderLayer):
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Tensor:
+        norm = stock.DeepseekV4RMSNorm
+        x, y, post, comb = enter_sublayer(self.attn_hc, self.input_layernorm, norm, hidden_states)
+        y = self.self_attn(y, **kwargs)[0]
+        x, y, post, comb = enter_sublayer(self.ffn_hc, self.post_attention_layernorm, norm, x, (y, post, comb))
+        return hc_post(self.mlp(y, input_ids=input_ids), x, post, comb)
+
+
+REPLACEMENTS = {
+    stock.DeepseekV4HyperConnection: DeepseekV4HyperConnection,
+    stock.DeepseekV4HyperHead: DeepseekV4HyperHead,
+    stock.DeepseekV4HashRouter: DeepseekV4HashRouter,
+    stock.DeepseekV4DecoderLayer: DeepseekV4DecoderLayer,
+}

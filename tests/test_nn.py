@@ -1,5 +1,6 @@
 """The modules, and the example that trains with them."""
 
+import re
 import runpy
 
 import pytest
@@ -96,3 +97,10 @@ def test_example_learns(capsys):
     main = runpy.run_path(str(ROOT / "examples" / "train.py"))["main"]
     assert main(["--steps", "20"]) > 0.5  # guessing gets 0.1
     assert "20/20" in capsys.readouterr().err
+
+
+def test_the_manuals_example_runs():
+    (code,) = re.findall(r"## Your own model\n\n```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.S)
+    names = {}
+    exec(code, names)
+    assert names["out"].shape == (2, 10, 64)

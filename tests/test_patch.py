@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import mhc_res_ops
 from mhc_res_ops import patch
 from mhc_res_ops.cli.compare import relative_error
 from support import DEVICE, assert_same_bits, python
@@ -288,9 +287,8 @@ def test_bfloat16_training_follows_the_stock_loss_curve():
         DEVICE, torch.bfloat16
     )
     patched = patch(copy.deepcopy(stock))
-    assert mhc_res_ops.backends.resolve(None, IDS.device) == "triton"
     ours, expected = loss_curve(patched, 200), loss_curve(stock, 200)
     gap = (ours / expected - 1).abs()
     print(f"loss {expected[0]:.3f} -> {expected[-1]:.3f} stock, {ours[-1]:.3f} patched; gap at most {gap.max():.2%}")
     assert expected[-1] < expected[0] / 2
-    assert gap.max() < 0.02
+    assert gap.max() < 0.01

@@ -15,16 +15,21 @@ HAS_ASCENDC = DEVICE.type == "npu" and importlib.util.find_spec("mhc_res_ops._as
 
 if not ACCELERATED:
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime import interpreter
 
-    def call_device_function(self, *args, patch_and_call=InterpretedFunction.__call__, **kwargs):
+    patched = set()
+
+    def call_device_function(self, *args, patch_and_call=interpreter.InterpretedFunction.__call__, **kwargs):
         """The interpreter patches triton.language anew at each call, which takes most of its time. Only Triton's own
-        functions need that: ours see the module that was patched at the launch."""
-        if self.fn.__module__.startswith("mhc_res_ops"):
+        functions need that, once for each module: ours see the module that was patched at the launch."""
+        if self.fn.__module__.startswith("mhc_res_ops") or self.fn.__module__ in patched:
             return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
         return patch_and_call(self, *args, **kwargs)
 
-    InterpretedFunction.__call__ = call_device_function
+    interpreter.InterpretedFunction.__call__ = call_device_function
+    # Without its debug option, the interpreter repeats all integer arithmetic in 64 bits and then ignores the result.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 settings.register_profile(
     "seeded",

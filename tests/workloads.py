@@ -86,6 +86,13 @@ def hash_topk():
         train(ops.hash_topk, empty(131072, experts, dtype=dtype), *tables, shared)
 
 
+def svd():
+    train(ops.svd, empty(70001, 4, 4))
+    train(ops.svd, empty(1000, 29, 60, dtype=BF16))
+    ops.svd(empty(2, 1024, 1024))
+    ops.svdvals(empty(70001, 7, 1001, dtype=F16).detach())
+
+
 def layer(tokens=8192, n=4, width=4096, dtype=BF16, norm=False, only=("pre", "post", "post_pre", "head")):
     mixes, x = (2 + n) * n, empty(tokens, n, width, dtype=dtype)
     sources = empty(tokens, width, dtype=dtype), x, empty(tokens, n), empty(tokens, n, n)
@@ -115,4 +122,4 @@ def layer_other_streams():
     layer(n=5, width=100, dtype=F16, only=["pre"])
 
 
-WORKLOADS = [layer_flash, layer_pro_and_odd, layer_other_streams, split_sinkhorn, sinkhorn, mhc_res, hash_topk]
+WORKLOADS = [layer_flash, layer_pro_and_odd, layer_other_streams, split_sinkhorn, sinkhorn, mhc_res, hash_topk, svd]

@@ -5,7 +5,18 @@ from .backends import backend
 from .integrations import patch
 from .ops.hash_topk import check_routing_table
 from .ops.mhc_res import mhc_res_einsum
-from .sharding import hash_topk, hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, mhc_res, sinkhorn
+from .sharding import (
+    hash_topk,
+    hc_head,
+    hc_post,
+    hc_post_pre,
+    hc_pre,
+    hc_split_sinkhorn,
+    mhc_res,
+    sinkhorn,
+    svd,
+    svdvals,
+)
 
 __all__ = [
     "backend",
@@ -22,4 +33,6 @@ __all__ = [
     "patch",
     "reference",
     "sinkhorn",
+    "svd",
+    "svdvals",
 ]

@@ -133,3 +133,27 @@ def hash_topk(
     shared = torch.arange(experts, experts + num_fused_shared_experts, device=ids.device).expand(tokens, -1)
     weights = torch.cat([weights, weights.new_full(shared.shape, 1 / routed_scaling_factor)], 1)
     return weights.where(input_ids[:, None] >= 0, 0), torch.cat([ids.int(), shared.int()], 1)
+
+
+def _decomposable(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with zeros for each matrix that is not finite, and a factor [..., 1]: NaN for those, 1 for the rest."""
+    finite = x.isfinite().flatten(-2).all(-1, keepdim=True)
+    return _wide(x).where(finite[..., None], 0), torch.where(finite, 1.0, torch.nan)
+
+
+def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """x = U S Vh. Each singular vector of the shorter side has its largest entry positive."""
+    wide, valid = _decomposable(x)
+    u, s, vh = torch.linalg.svd(wide, full_matrices=False)
+    signs, short = valid, (u.mT if x.shape[-2] < x.shape[-1] else vh).detach()
+    if short.numel():
+        signs = valid.where(short.amax(-1) >= -short.amin(-1), -valid)
+    factors = (u * signs[..., None, :])[..., :rank], (s * valid)[..., :rank], (vh * signs[..., None])[..., :rank, :]
+    u, s, vh = (factor.to(x.dtype, copy=True, memory_format=torch.contiguous_format) for factor in factors)
+    return u, s, vh
+
+
+def svdvals(x: Tensor) -> Tensor:
+    """S of `svd`."""
+    wide, valid = _decomposable(x)
+    return (torch.linalg.svdvals(wide) * valid).to(x.dtype)

@@ -17,6 +17,7 @@ from .ops import layer as _layer
 from .ops import mhc_res as _mhc_res
 from .ops import sinkhorn as _sinkhorn
 from .ops import split_sinkhorn as _split_sinkhorn
+from .ops import svd as _svd
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -120,3 +121,5 @@ hc_pre = over_tokens(_layer.hc_pre, x=2)
 hc_post = over_tokens(_layer.hc_post, x=2, f=1, post=1, comb=2)
 hc_post_pre = over_tokens(_layer.hc_post_pre, x=2, f=1, post=1, comb=2)
 hc_head = over_tokens(_layer.hc_head, x=2)
+svd = over_tokens(_svd.svd, x=2)
+svdvals = over_tokens(_svd.svdvals, x=2)

@@ -18,6 +18,10 @@ WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector mu
 SCALES = "the three scales are read once, before the loop over tokens"
 NORM = "a token's sum of squares becomes one scalar factor"
 TABLE = "each token's id is read from the buffer to address its table row, which is then copied whole"
+CONVERGENCE = "a sum over a matrix becomes one scalar, which decides whether to rotate again"
+STAMPS = "a matrix's stamps are read once a round, to pass over it if it is done"
+PEAK = "a matrix's largest magnitude becomes one scalar factor"
+ORDER = "each column's place in the sorted order is read from the buffer to address it; it is then copied in runs"
 
 # The scalar work that each kernel may keep, and why.
 SCALAR_WORK = {
@@ -31,6 +35,15 @@ SCALAR_WORK = {
     "stream_gradients_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
     "hash_topk_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
     "hash_topk_backward_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
+    "svd_on_chip_kernel": {"scalar buffer access": CONVERGENCE},
+    "svd_start_kernel": {"scalar buffer access": PEAK},
+    "svd_blocks_kernel": {"scalar read": STAMPS, "scalar read in a loop": STAMPS, "scalar buffer access": CONVERGENCE},
+    "svd_finish_kernel": {
+        "scalar read": STAMPS,
+        "scalar read in a loop": STAMPS,
+        "gathered access": ORDER,
+        "scalar buffer access": ORDER,
+    },
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..ops.require import FLOATS
 from .compare import as_tuple, errors, placed, relative_error, rounding
 from .entries import Entry
 
@@ -36,15 +37,16 @@ def check(entries: Sequence[Entry], device: torch.device) -> bool:
         arguments, index, answer = entry.known()
         error = relative_error(as_tuple(entry.function(*placed(arguments, device)))[index], answer)
         results.append(_report(entry, device, "known answer", [error], error <= KNOWN_ANSWER_TOLERANCE))
-        for dtype in torch.float32, torch.bfloat16, torch.float16:
+        cases = [(str(dtype).removeprefix("torch."), dtype, {"tokens": TOKENS}) for dtype in FLOATS]
+        for case, dtype, sizes in cases + ([("large", torch.float32, entry.large)] if entry.large else []):
             torch.manual_seed(0)
-            measured = errors(entry.function, entry.exact(dtype), entry.sample(TOKENS, dtype), device)
+            measured = errors(entry.function, entry.exact(dtype), entry.sample(dtype=dtype, **sizes), device)
             passed = all(
                 error <= limit + rounding(result_dtype)
                 for group, limit in zip(measured, entry.tolerance, strict=True)
                 for error, result_dtype in group
             )
             worst = [max(error for error, _ in group) for group in measured]
-            results.append(_report(entry, device, str(dtype).removeprefix("torch."), worst, passed))
+            results.append(_report(entry, device, case, worst, passed))
     print(f"\n{results.count(True)} passed, {results.count(False)} failed")
     return all(results)

@@ -29,6 +29,8 @@ class Entry:
     # (arguments) -> bytes that must be read, where that is not all of them
     bytes_read: Callable[..., int] | None = None
     has_ascendc: bool = False
+    # arguments of `sample` for one more check, where large inputs take other kernels
+    large: dict[str, int] | None = None
     # (dtype of the samples) -> the reference, where a float64 run must round as that dtype does
     rounding_reference: Callable[[torch.dtype], Callable[..., Any]] | None = None
 
@@ -143,6 +145,19 @@ def _post_pre_rounding(dtype: torch.dtype) -> Callable[..., Any]:
     return post_pre
 
 
+def _svd_sample(tokens: int, dtype: torch.dtype, rows: int = 5, columns: int = 3) -> Arguments:
+    return (torch.randn(tokens, rows, columns).to(dtype),)
+
+
+def _svd_known(index: int) -> tuple[Arguments, int, Tensor]:
+    """A matrix of rank one."""
+    return (torch.ones(8, 4),), index, torch.tensor([32**0.5, 0, 0, 0])
+
+
+_SVD: dict[str, Any] = {
+    "tolerance": (2e-5, 3e-4),
+    "timed": {"tokens": 64, "dtype": torch.float32, "rows": 512, "columns": 256},
+}
 _LAYER: dict[str, Any] = {"tolerance": (1e-4, 1e-3), "timed": {"tokens": 8192, "dtype": torch.bfloat16, "width": 4096}}
 
 ENTRIES = {
@@ -182,5 +197,7 @@ ENTRIES = {
             timed={"tokens": 131072, "dtype": torch.float32, "vocabulary": 129280},
             bytes_read=lambda logits, ids, table, *_: ids.nbytes + len(ids) * table.shape[1] * (4 + logits.itemsize),
         ),
+        Entry("svd", _svd_sample, lambda: _svd_known(1), **_SVD),
+        Entry("svdvals", _svd_sample, lambda: _svd_known(0), **_SVD, large={"tokens": 2, "rows": 150, "columns": 70}),
     )
 }

@@ -1,0 +1,187 @@
+"""Block one-sided Jacobi, for matrices that do not fit on chip.
+
+Each column of X V, followed by that of V, lies in memory as a row. The columns form an even number of blocks, which
+meet in a round robin. A round has the three phases of block_pair.py for each pair. A pair that is orthogonal already is
+left alone, and a matrix is done when all its pairs have been. Programs may share a pair by splitting its rows.
+
+On NVIDIA a team of programs takes a matrix through all its rounds, in one launch. On Ascend each phase is a launch, for
+the cube cores or the vector cores, which passes over the finished matrices.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from . import block_pair
+from .block_pair import ALIGN
+from .platform import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
+
+
+class Tiling(NamedTuple):
+    pairs: int  # columns of a block, at most
+    least_pairs: int  # what the matrix units need
+    rows: int  # of one step of a product
+    share: int  # least rows that are worth a program of their own
+    warps: int = 4
+    stages: int | None = None
+    per_sm: int = 2
+
+
+TILING = per_chip(
+    nvidia=Tiling(32, 8, 64, 128, stages=3), ascend=Tiling(32, 16, 128, 1024), interpreter=Tiling(8, 8, 256, 256)
+)
+MOST_HELPERS = 64
+LONGEST_SUM = 16384  # rows that one running sum of a Gram matrix covers
+# A lone pair is rotated until its Gram matrix has no more to tell, so that a few rounds finish it.
+LONE_SWEEPS, LONE_ROUNDS = 12, 16
+GRAM, SOLVE, ROTATE, ALL = (tl.constexpr(phase) for phase in range(4))
+
+
+def most_sweeps(pairs: int) -> int:
+    """About twice what the hardest matrices take."""
+    return 30 + 2 * pairs
+
+
+@triton.jit
+def _pair_of(pair: tl.tensor, turn: tl.tensor, pairs: tl.tensor, width: tl.tensor, n: tl.tensor) -> tl.tuple:
+    last = 2 * pairs - 1
+    a, b = (turn + pair) % last, tl.where(pair == 0, last, (turn + last - pair) % last)
+    firsts = (tl.minimum(a, b) * width, tl.maximum(a, b) * width)
+    return firsts, [tl.minimum(tl.maximum(n - first, 0), width) for first in firsts]
+
+
+@triton.jit
+def _steps(length: tl.tensor, share: tl.tensor, shares: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """One of `shares` ranges of the steps that cover `length` rows."""
+    steps = tl.cdiv(tl.cast(length, tl.int64), ROWS).to(tl.int32)
+    each = tl.cdiv(steps, shares)
+    return share * each, tl.minimum(share * each + each, steps)
+
+
+@triton.jit
+def _meet(arrivals: tl.tensor, expected: tl.tensor, team: tl.tensor) -> tl.tensor:
+    """Wait for the whole team, and see what it has written. Returns the arrivals so far."""
+    tl.debug_barrier()
+    if team > 1:
+        expected += team
+        tl.atomic_add(arrivals, 1, sem="release")
+        while tl.atomic_add(arrivals, 0, sem="acquire") < expected:
+            pass
+    return expected
+
+
+@triton.jit
+def unfinished(stamps: tl.tensor, pairs: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    """Whether the rounds before `turn` do not end in a whole sweep without a rotation."""
+    if ASCEND:  # a cube core has no vector unit
+        latest = 0
+        for pair in range(pairs):
+            latest = tl.maximum(latest, tl.load(stamps + pair))
+    else:
+        pair = tl.arange(0, 32)
+        latest = tl.max(tl.load(stamps + pair, mask=pair < pairs, other=0, volatile=True))
+    return turn < latest + 2 * pairs - 1
+
+
+@triton.jit
+def _run_phase(
+    buffers: tl.tuple,
+    sizes: tl.tuple,
+    matrix: tl.tensor,
+    task: tl.tensor,
+    turn: tl.tensor,
+    PHASE: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """`task` is a pair and a share of its rows, or for SOLVE just a pair."""
+    x, grams, squares, stamps = buffers
+    count, m, n, length, width, pairs, shares, sweeps = sizes
+    index, share, matrix = task % pairs, task // pairs, tl.cast(matrix, tl.int64)
+    pair, size = _pair_of(index, turn, pairs, width, n), 4 * T.pairs * width
+    x += matrix * n * (length // ALIGN * ALIGN)
+    gram, stamp = grams + (matrix * pairs + index) * shares * size, stamps + matrix * (pairs + 1) + index
+    if PHASE == GRAM:
+        rows = tl.cdiv(tl.cast(m, tl.int64), ALIGN) * ALIGN
+        block_pair.gram(x, (length, rows), pair, _steps(rows, share, shares, T.rows), gram + share * size, T)
+    elif PHASE == SOLVE:
+        squares += (matrix + tl.minimum(turn, 1) * count) * n
+        block_pair.solve(x, gram, squares, stamp, pair, (m, length, width, shares, sweeps), turn, T.pairs)
+    elif tl.load(stamp) == turn + 1:
+        block_pair.rotate(x, (length, length), pair, _steps(length, share, shares, T.rows), gram, T)
+
+
+@triton.jit(do_not_specialize=["count", "m", "n", "length", "width", "pairs", "shares", "sweeps", "turn", "team"])
+def svd_blocks_kernel(
+    x: tl.tensor,
+    grams: tl.tensor,
+    squares: tl.tensor,
+    stamps: tl.tensor,
+    count: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    pairs: tl.tensor,
+    shares: tl.tensor,
+    sweeps: tl.tensor,
+    turn: tl.tensor,
+    team: tl.tensor,
+    PHASE: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """One phase of round `turn`, or ALL phases of that many rounds with `team` programs to a matrix.
+
+    x is [count, n, length]. squares [2, count, n] gets the columns' squared lengths, at the start and at the end.
+    stamps [count, pairs + 1] starts as zeros, and holds 1 + the last round that rotated, then the team's arrivals.
+    """
+    buffers, sizes = (x, grams, squares, stamps), (count, m, n, length, width, pairs, shares, sweeps)
+    if PHASE == ALL:
+        for matrix in range(tl.program_id(0) // team, count, tl.num_programs(0) // team):
+            own = stamps + tl.cast(matrix, tl.int64) * (pairs + 1)
+            now, arrivals = 0, 0
+            while (now < turn) & (unfinished(own, pairs, now) | (now < 2)):
+                for phase in tl.static_range(3):
+                    for task in range(tl.program_id(0) % team, pairs if phase == SOLVE else pairs * shares, team):
+                        _run_phase(buffers, sizes, matrix, task, now, phase, T)
+                    # Unless a pair is shared, one program takes it through the round.
+                    arrivals = _meet(own + pairs, arrivals, tl.where((phase == ROTATE) | (team > pairs), team, 1))
+                now += 1
+    else:
+        tasks = pairs if PHASE == SOLVE else pairs * shares
+        for work in range(tl.program_id(0), count * tasks, tl.num_programs(0)):
+            if unfinished(stamps + tl.cast(work // tasks, tl.int64) * (pairs + 1), pairs, turn) | (turn < 2):
+                _run_phase(buffers, sizes, work // tasks, work % tasks, turn, PHASE, T)
+
+
+class Plan(NamedTuple):
+    launches: list[Launch]
+    pairs: int
+    grams: int  # values per matrix
+    turns: int
+
+
+@plan
+def plan_blocks(device: torch.device, count: int, m: int, n: int, length: int) -> Plan:
+    pairs = cdiv(n, 2 * TILING.pairs)
+    width = cdiv(n, 2 * pairs)
+    tiling = TILING._replace(pairs=max(ceil_pow2(width), TILING.least_pairs))
+    room = cores(device) // 2 if ASCEND else cores(device) * max(tiling.per_sm // shrink(device), 1)
+    helpers = max(min(room // (count * pairs), m // tiling.share, MOST_HELPERS), 1)
+    shares = cdiv(m, helpers * LONGEST_SUM) * helpers
+    sweeps, turns = (LONE_SWEEPS, LONE_ROUNDS) if pairs == 1 else (1, most_sweeps(pairs) * (2 * pairs - 1))
+    sizes = count, m, n, length, width, pairs, shares, sweeps
+
+    def launch(grid: int, turn: int, team: int, phase: tl.constexpr) -> Launch:
+        return Launch(svd_blocks_kernel, grid, *sizes, turn, team, warps=tiling.warps, PHASE=phase.value, T=tiling)
+
+    if ASCEND:
+        cube = programs(count * pairs * shares, device, cube=True)
+        grids = (cube, GRAM), (programs(count * pairs, device), SOLVE), (cube, ROTATE)
+        launches = [launch(grid, turn, 1, phase) for turn in range(turns) for grid, phase in grids]
+    else:
+        team = 1 if INTERPRETED else min(pairs * helpers, room)  # the interpreter runs programs in turn
+        launches = [launch(min(count, room // team) * team, turns, team, ALL)]
+        launches[0].options["launch_cooperative_grid"] = True  # all programs run at once, so that they may wait
+    return Plan(launches, pairs, pairs * shares * 4 * tiling.pairs * width, turns)

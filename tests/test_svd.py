@@ -1,0 +1,255 @@
+"""svd and svdvals. A small error in U S Vh proves little, so S is held to float64 and both factors to orthogonality."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mhc_res_ops as ops
+from mhc_res_ops.cli.compare import relative_error
+from mhc_res_ops.cli.entries import ENTRIES
+from mhc_res_ops.kernels import svd_blocks, svd_on_chip
+from support import DEVICE, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
+
+ON_CPU = DEVICE.type == "cpu"
+# The least shapes that take each path: on chip, as one pair of blocks, and as several pairs.
+SMALL, LONG = (6, 4), (300 if ON_CPU else 600, 3)
+SQUARE = (2 * svd_blocks.TILING.pairs + 2, 2 * svd_blocks.TILING.pairs + 1)
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def with_spectrum(m, n, values):
+    left, right = (torch.linalg.qr(noise(side, min(m, n))).Q for side in (m, n))
+    return left * values @ right.T
+
+
+def graded(m, n, decades):
+    return with_spectrum(m, n, torch.logspace(0, -decades, min(m, n), dtype=torch.float64))
+
+
+def of_rank(m, n, rank):
+    return noise(m, rank) @ noise(rank, n)
+
+
+KINDS = {
+    "random": noise,
+    "graded": lambda m, n: graded(m, n, 8),
+    "clustered": lambda m, n: with_spectrum(m, n, 1 + 1e-5 * noise(min(m, n))),
+    "repeated": lambda m, n: with_spectrum(m, n, 1 + torch.arange(min(m, n)) % 2),
+    "rank 1": lambda m, n: of_rank(m, n, 1),
+    "half rank": lambda m, n: of_rank(m, n, min(m, n) // 2),
+    "zero": lambda m, n: torch.zeros(m, n),
+    "ones": lambda m, n: torch.ones(m, n),
+    "identity": lambda m, n: torch.eye(m, n),
+    "nearly identity": lambda m, n: torch.eye(m, n) + 1e-6,
+    "triangle of ones": lambda m, n: torch.ones(m, n).tril(),
+    "zero rows": lambda m, n: noise(m, n) * (torch.arange(m) < min(m, n) // 2)[:, None],
+    "equal rows": lambda m, n: noise(3, n)[torch.arange(m) % 3],
+    "equal columns": lambda m, n: noise(m, 3)[:, torch.arange(n) % 3],
+    "graded rows": lambda m, n: noise(m, n) * torch.logspace(0, -20, m)[:, None],
+    "graded columns": lambda m, n: noise(m, n) * torch.logspace(-20, 0, n),
+    "signs": lambda m, n: noise(m, n).sign(),
+}
+
+
+def batch(kinds, m, n, scales=(1.0,)):
+    matrices = [KINDS[kind](m, n).double() * scales[i % len(scales)] for i, kind in enumerate(kinds)]
+    return torch.stack(matrices).float().to(DEVICE)
+
+
+def assert_decomposes(x, values_alone=False):
+    """The documented accuracy, for each matrix."""
+    u, s, vh = (factor.cpu().double() for factor in ops.svd(x))
+    exact = x.cpu().double()
+    expected = torch.linalg.svdvals(exact)
+    allowed = 2e-5 * expected.norm(dim=-1)
+    assert (s.diff() <= 0).all()
+    assert (s >= 0).all()
+    for values in [s, ops.svdvals(x).cpu().double()] if values_alone else [s]:
+        assert ((values - expected).norm(dim=-1) <= allowed).all()
+    assert ((u * s[..., None, :] @ vh - exact).norm(dim=(-2, -1)) <= allowed).all()
+    for gram in u.mT @ u, vh @ vh.mT:
+        assert (gram - torch.eye(s.shape[-1])).abs().max() <= 5e-5
+    short = u.mT if x.shape[-2] < x.shape[-1] else vh
+    assert (short.amax(-1) >= -short.amin(-1)).all()
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [(torch.zeros(3, 3), [0.0, 0, 0]), (torch.ones(8, 4), [5.656854, 0, 0, 0])],
+    ids=["zeros", "ones"],
+)
+def test_short_rank_has_a_whole_basis(backend, x, expected):
+    assert_decomposes(x.to(DEVICE), values_alone=True)
+    torch.testing.assert_close(ops.svdvals(x.to(DEVICE)).cpu(), torch.tensor(expected), rtol=1e-6, atol=1e-6)
+
+
+def test_ill_conditioned_and_random_tall_matrices(backend):
+    """A float32 Gram matrix loses U's orthogonality at this condition, and power iterations leave S unconverged."""
+    m, n = (16, 8) if ON_CPU and backend == "triton" else (512, 256)
+    assert_decomposes(torch.stack([graded(m, n, 4), noise(m, n)]).float().to(DEVICE))
+
+
+SCALES = st.lists(st.sampled_from([1.0, 3e-4, 7e5, 1e-30, 1e30]), min_size=1, max_size=3)
+
+
+@settings(max_examples=5)
+@given(m=st.integers(1, 12), n=st.integers(1, 7), wide=st.booleans(), scales=SCALES)
+def test_any_small_matrix(kernels, m, n, wide, scales):
+    x = batch(KINDS, m, n, scales)
+    assert_decomposes(x.mT if wide else x)
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["tall", "wide"])
+def test_long_matrices(kernels, wide):
+    x = batch(["graded", "equal columns"] if wide else ["zero", "zero rows"], *LONG, scales=(1e-30, 1e30))
+    assert_decomposes(x.mT.contiguous() if wide else x, values_alone=wide)
+
+
+def test_several_pairs_of_blocks(kernels):
+    """The interpreter takes milliseconds a rotation, so few columns are far from orthogonal."""
+    x = torch.eye(*SQUARE) * torch.linspace(1, 2, SQUARE[1])
+    x[:, [0, 5, -1]] += torch.randn(SQUARE[0], 1) * 1e-2
+    assert_decomposes(x.to(DEVICE))
+
+
+def test_lost_columns_are_replaced_in_blocks(kernels):
+    """The noise that every entry starts with makes these rare, so here a column is zeroed after it."""
+    run = svd_blocks.Launch.__call__
+
+    def zero_a_column(launch, *tensors):
+        run(launch, *tensors)
+        if launch.kernel.fn.__name__ == "svd_start_kernel":
+            tensors[2][:, 1, : LONG[0]] = 0
+
+    x = torch.randn(LONG) * torch.tensor([1, 0, 1])
+    with mock.patch.object(svd_blocks.Launch, "__call__", zero_a_column):
+        assert_decomposes(x.to(DEVICE))
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("seed", range(30))
+def test_sweep_of_sizes(kernels, seed):
+    torch.manual_seed(seed)
+    short = round(2 ** (10 * seed / 29))
+    long = short + int(torch.randint(min(3 * short, 4096 // short + 200), ())) * (seed % 3 > 0)
+    x = batch(KINDS, long, short, scales=(1.0, 1e-30, 7e5, 1e30, 3e-4))
+    assert_decomposes(x.mT.contiguous() if seed % 2 else x, values_alone=True)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("shape", [(70001, 4, 4), (1000, 33, 33), (700, 65, 65), (2, 3, 3_000_001), (300, 40000, 2)])
+def test_many_and_very_long_matrices(kernels, shape):
+    assert_decomposes(torch.randn(shape, device=DEVICE) + 1)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("shape", [(2**26 + 1, 8, 4), (2**13 + 1, 2**16, 4)], ids=["on chip", "blocks"])
+def test_over_2_31_elements(kernels, shape):
+    need_memory(40)
+    x = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+    last = [factor[-1].clone() for factor in ops.svd(x)]
+    torch.testing.assert_close(last, ops.reference.svd(x[-1].cpu()), check_device=False, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("shape", [(64, 512, 256), (100, 65, 65), (1, 1024, 1024), (2, 200, 3000), (99, 60, 33)])
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 1), (torch.bfloat16, None)], ids=str)
+def test_working_memory(kernels, shape, dtype, rank):
+    x = torch.randn(shape, dtype=dtype, device=DEVICE)
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    results = ops.svd(x, rank=rank)
+    assert torch.accelerator.max_memory_allocated() - before <= 16 * x.numel() + sum(y.nbytes for y in results)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("shape", [(3, 200, 130), (300, 70, 100), (2, 5000, 20)])
+def test_blocks_give_the_same_bits_every_run_and_in_a_graph(kernels, shape):
+    x = torch.randn(shape, device=DEVICE)
+    expected, module = ops.svd(x), torch.get_device_module(DEVICE)
+    graph = module.NPUGraph() if DEVICE.type == "npu" else module.CUDAGraph()
+    with module.graph(graph):
+        results = ops.svd(x)
+    for _ in range(10):
+        graph.replay()
+        assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("shape", [SMALL, LONG], ids=["on chip", "blocks"])
+def test_a_matrix_that_is_not_finite_is_nan_alone(backend, shape):
+    x = torch.randn(4, *shape, device=DEVICE)
+    x[0, 1, 2], x[2, -1, -1], x[3, 0, 0] = torch.nan, torch.inf, -torch.inf
+    for factor, alone in zip([*ops.svd(x), ops.svdvals(x)], [*ops.svd(x[1]), ops.svdvals(x[1])], strict=True):
+        assert factor[[0, 2, 3]].isnan().all()
+        torch.testing.assert_close(factor[1], alone)
+
+
+@pytest.mark.parametrize("shape", [SMALL, LONG], ids=["on chip", "blocks"])
+def test_a_matrix_that_does_not_converge_is_nan_alone(kernels, shape):
+    x = torch.stack([graded(*shape, 6).float(), torch.eye(*shape)]).to(DEVICE)
+    with (
+        mock.patch.object(svd_on_chip, "MOST_SWEEPS", 1),
+        mock.patch.object(svd_blocks, "LONE_ROUNDS", 2),
+        mock.patch("mhc_res_ops.kernels.svd.plan_on_chip", svd_on_chip.plan_on_chip.__wrapped__),
+        mock.patch("mhc_res_ops.kernels.svd.plan_blocks", svd_blocks.plan_blocks.__wrapped__),
+    ):
+        factors = ops.svd(x)
+    assert all(factor[0].isnan().all() and factor[1].isfinite().all() for factor in factors)
+
+
+def test_extreme_scales(backend):
+    x = torch.randn(SMALL).clamp(-1, 1) / 8
+    assert_decomposes(torch.stack([x * 1e-37, x * 3e38, torch.eye(*SMALL) * 3e38]).to(DEVICE))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 4), (2, 4, 4), (2, 3, 6), (1, 3, LONG[0])], ids=str)
+@pytest.mark.parametrize("rank", [None, 2])
+def test_values_and_gradients_at_any_rank(backend, shape, rank):
+    x = torch.stack([with_spectrum(*shape[1:], torch.arange(min(shape[1:])) + 1.0) for _ in range(shape[0])]).float()
+    assert_accurate(ENTRIES["svd"], [x], rank=rank)
+    leading = ops.svd(x.to(DEVICE), rank=rank)
+    assert_same_bits(leading, [factor.detach() for factor in ops.svd(*on_device(x), rank=rank)])
+
+
+def test_gradient_is_that_of_torch_linalg_svd(backend):
+    def loss(svd, x):
+        u, s, vh = svd(x)
+        return ((u * s.sqrt() @ vh) * weights.to(x)).sum() + (u.square() * weights.to(x)).sum()
+
+    x, weights = with_spectrum(7, 4, torch.tensor([4.0, 3, 2, 1])), torch.randn(7, 4)
+    (ours,), exact = on_device(x.float()), x.requires_grad_()
+    loss(ops.svd, ours).backward()
+    loss(lambda x: torch.linalg.svd(x, full_matrices=False), exact).backward()
+    assert relative_error(ours.grad, exact.grad) < 1e-5
+
+
+def test_discarded_zero_values_leave_the_gradient_finite(kernels):
+    x = torch.diag(torch.tensor([3.0, 2, 0, 0]))
+    *_, gradient = forward_backward(lambda x: ops.svd(x, rank=2), on_device(x))
+    assert gradient.isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3, 4, 3), (3, 2), (2, 0, 3), (2, 3, 0), (0, 2, 300, 70)], ids=str)
+def test_batch_dims_and_empty_sides(backend, shape):
+    x = torch.randn(shape)
+    expected = torch.linalg.svd(x, full_matrices=False)
+    assert [y.shape for y in ops.svd(x.to(DEVICE))] == [y.shape for y in expected]
+    torch.testing.assert_close(ops.svdvals(x.to(DEVICE)).cpu(), expected.S)
+
+
+def test_sides_over_1024_take_torch_linalg(kernels):
+    x = torch.eye(1025, device=DEVICE)
+    torch.testing.assert_close(ops.svdvals(x), x.diagonal())
+
+
+@pytest.mark.parametrize(("rank", "error"), [(0, ValueError), (4, ValueError), (2.0, TypeError), (True, TypeError)])
+def test_bad_rank(rank, error):
+    with pytest.raises(error, match=r"^rank must .* got "):
+        ops.svd(torch.ones(5, 3), rank=rank)

@@ -1,5 +1,6 @@
 """The implementations that we are timed beside, each behind our own signature. docs/performance.md installs them."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,13 @@ def hyper_connections_sinkhorn(log_alpha: Tensor) -> Tensor:
     from hyper_connections.triton_sinkhorn import TritonSinkhornFunction
 
     return TritonSinkhornFunction.apply(log_alpha, 20)
+
+
+SVDS: dict[str, Function] = {
+    "ours": mhc_res_ops.svd,
+    "gesvda": functools.partial(torch.linalg.svd, full_matrices=False, driver="gesvda"),
+    "default driver": functools.partial(torch.linalg.svd, full_matrices=False),
+}
 
 
 def _tile_kernels_pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:

@@ -35,10 +35,17 @@ def _replayed(call: Call, repeats: int, runs: int) -> float:
     return statistics.median(run() for _ in range(runs)) / repeats
 
 
-def device_time(call: Call) -> float:
-    """The median over nine replays of a graph that repeats the call for about 2 ms, at most 100 times."""
+def device_time(call: Call, runs: int = 9) -> float:
+    """The median over replays of a graph that repeats the call for about 2 ms, at most 100 times."""
     call()
-    return _replayed(call, max(1, min(100, round(2000 / _replayed(call, 1, 1)))), 9)
+    return _replayed(call, max(1, min(100, round(2000 / _replayed(call, 1, 1)))), runs)
+
+
+def eager_time(call: Call, runs: int = 5) -> float:
+    """From an idle device to the end of one call's work, host included: for calls that no graph can capture."""
+    call()
+    torch.cuda.synchronize()
+    return statistics.median(_elapsed(call) for _ in range(runs))
 
 
 def host_time(call: Call) -> float:

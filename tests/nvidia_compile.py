@@ -19,6 +19,8 @@ SHARED_MEMORY = 227 * 1024
 def compile_sample(entry):
     with record(H100, MULTIPROCESSORS) as launches:
         workloads.train_sample(entry, 129, torch.bfloat16)
+        if entry.large:
+            workloads.train_sample(entry, dtype=torch.float32, **entry.large)
     assert launches
     for launch in launches.values():
         kernel = triton.compile(launch.source, H100, launch.options)

@@ -57,8 +57,10 @@ def need_memory(gigabytes):
         pytest.skip(f"needs {gigabytes} GB of device memory")
 
 
-def python(*arguments, **environment):
-    """Run a fresh interpreter on the source tree."""
+def python(*arguments, under=(), **environment):
+    """Run a fresh interpreter on the source tree, `under` another command if one is given."""
     path = os.pathsep.join([str(ROOT / "python"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = {**os.environ, "PYTHONPATH": path, **environment}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [*under, sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False
+    )

@@ -14,8 +14,8 @@ from mhc_res_ops.kernels import svd_blocks, svd_on_chip
 from support import DEVICE, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
 
 ON_CPU = DEVICE.type == "cpu"
-# The least shapes that take each path: on chip, as one pair of blocks, and as several pairs.
-SMALL, LONG = (6, 4), (300 if ON_CPU else 600, 3)
+# Shapes that take each path: on chip, as one pair of blocks that two programs share, and as several pairs.
+SMALL, LONG = (6, 4), (max(2 * svd_blocks.TILING.share, 512) + 9, 3)
 SQUARE = (2 * svd_blocks.TILING.pairs + 2, 2 * svd_blocks.TILING.pairs + 1)
 
 

@@ -25,9 +25,9 @@ def train(op, *args, **options):
     torch.autograd.grad(outputs, inputs, [torch.empty_like(y) for y in outputs])
 
 
-def train_sample(entry, tokens, dtype):
+def train_sample(entry, tokens, dtype, **sizes):
     with torch.device("meta"):
-        sample = entry.sample(tokens, dtype)
+        sample = entry.sample(tokens, dtype, **sizes)
     train(entry.function, *[empty(*x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in sample])
 
 

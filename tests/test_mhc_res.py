@@ -48,6 +48,13 @@ def test_long_and_many_streams(kernels, batch, tokens, width):
     assert_accurate(ENTRY, ENTRY.sample(tokens, torch.float32, batch, 4, width))
 
 
+@pytest.mark.parametrize(("n", "width"), [(2, 1), (3, 5), (3, 33), (4, 101), (6, 16), (8, 3)])
+def test_short_streams(kernels, n, width):
+    """Enough items for a few packed tiles, and some left over."""
+    values = 40000 if DEVICE.type == "cpu" else 3000000
+    assert_accurate(ENTRY, ENTRY.sample(1, DTYPES[n % 3], values // (n * width) | 1, n, width))
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 5), (4, 3, 0)])
 def test_empty_batch_or_width(backend, shape):
     out, grad_x, grad_h = forward_backward(mhc_res, on_device(torch.empty(shape), torch.ones(4, 4)))
@@ -55,11 +62,12 @@ def test_empty_batch_or_width(backend, shape):
     assert not grad_h.any()
 
 
-def test_infinity_stays_in_its_own_column(kernels):
-    x = torch.randn(4, 2, 500)
-    x[1, 1, 7] = torch.inf
-    finite = mhc_res(*on_device(x, torch.rand(4, 4) + 1)).isfinite().cpu()
-    assert_same_bits(finite, x.isfinite().all(0).expand_as(x))
+@pytest.mark.parametrize(("batch", "width"), [(1, 500), (1000, 3)])
+def test_infinity_stays_in_its_own_column(kernels, batch, width):
+    x = torch.randn(batch, 4, 2, width)
+    x[0, 1, 1, 2] = x[-1, 0, 0, 0] = torch.inf
+    finite = mhc_res(*on_device(x.flatten(0, 1), torch.rand(4, 4) + 1)).isfinite().cpu()
+    assert_same_bits(finite.view_as(x), x.isfinite().all(1, keepdim=True).expand_as(x))
 
 
 def test_autocast_admits_a_half_precision_matrix(backend):

@@ -57,6 +57,27 @@ def test_decode_spans_end_with_the_token(kernels):
     assert relative_error(hc_head(*on_device(*arguments)), reference.hc_head(*arguments)) < 1e-5
 
 
+@pytest.mark.parametrize("norm", [False, True], ids=["plain", "norm"])
+def test_tokens_longer_than_a_piece_of_work_holds(kernels, norm):
+    """They are divided into spans, which overshoot by a whole tile, or with a norm are partly read twice."""
+    width = 2560 if DEVICE.type == "cpu" else 4608
+    *arguments, weight = *PRE.sample(TOKENS, torch.float32, 4, width), torch.randn(width) if norm else None
+    *placed, placed_weight = on_device(*arguments, weight)
+    y = hc_pre(*placed, norm_weight=placed_weight)[0]
+    assert relative_error(y, reference.hc_pre(*arguments, norm_weight=weight)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.accelerator), 5])
+def test_partial_sums_in_borrowed_memory(kernels, n):
+    """With this many, the backward takes the tokens in parts, and keeps a part's sums in the next one's gradient."""
+    tokens, width = (70, 64) if DEVICE.type == "cpu" else (20001, 2048)
+    with DEVICE:
+        arguments = on_device(*POST_PRE.sample(tokens, torch.float32, n, width))
+    exact = forward_backward(reference.hc_post_pre, arguments)
+    for actual, expected in zip(forward_backward(hc_post_pre, arguments), exact, strict=True):
+        assert relative_error(actual, expected) < 1e-4
+
+
 def test_head_options(backend):
     assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3)
 

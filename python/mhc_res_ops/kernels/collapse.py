@@ -3,16 +3,32 @@
 For each tile of the first pass, one piece of work finds the weights, and one for each token and span of columns
 collapses the streams. On NVIDIA both kinds share a launch, and a collapse sums the few partials that it needs itself.
 On Ascend the weights come first, in a launch of their own.
+
+`static_range` takes only constexprs, and the `+ 0` in its bounds makes one of a dataclass's field.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from .handover import wait_for, wait_for_all
+from .handover import counter_of, wait_for, wait_for_all
 from .lanes import load_block, load_parts, store_block, tile_rows
 from .mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, post_gate, pre_gate
 from .primitives import load_scalar, padded, reciprocal
-from .streams import load_tile, load_weights, store_tile, tile_place, weighted_sum
+from .streams import load_row, load_tile, load_weights, store_tile, tile_place, weighted_sum
+
+
+@dataclass(frozen=True)
+class Spanning:
+    """How the second pass divides a token."""
+
+    COLUMNS: int  # of a tile
+    TILES: int  # in a span
+    SPANS: int
+    HELD: int  # tiles of a span that are loaded at once
+    SUMMED: int  # partial sums that are loaded at once
+    HURRIED: bool  # latency counts for more than registers do
 
 
 @triton.jit
@@ -22,9 +38,14 @@ def rms_factor(squares: tl.tensor, count: tl.constexpr, eps: tl.tensor) -> tl.te
 
 @triton.jit
 def _sum_slices(
-    partials: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SLICES: tl.constexpr, STRIDE: tl.constexpr
+    partials: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    SLICES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> tl.tensor:
-    STEP: tl.constexpr = min(padded(SLICES), max(8192 // offsets.numel, 1))
+    STEP: tl.constexpr = min(padded(SLICES), max(MOST // offsets.numel, 1))
     total = tl.zeros((STEP, offsets.numel), tl.float32)
     for first in range(0, SLICES, STEP):
         piece = first + tl.arange(0, STEP)[:, None]
@@ -43,6 +64,7 @@ def _find_weights(
     rows: tl.tuple,
     options: tl.tuple,
     S: tl.constexpr,
+    C: tl.constexpr,
     TOKENS: tl.constexpr,
     GROUP: tl.constexpr,
     SLICES: tl.constexpr,
@@ -54,12 +76,13 @@ def _find_weights(
     ROWS: tl.constexpr = padded(S.MIXES + 1)
     flat, row = tl.arange(0, ROWS * GROUP), tl.arange(0, ROWS)[:, None]
     offsets = flat if GROUP == TOKENS else flat // GROUP * TOKENS + flat % GROUP
-    sums = _sum_slices(partials, offsets, flat < (S.MIXES + 1) * GROUP, SLICES, STRIDE).reshape(ROWS, GROUP)
+    sums = _sum_slices(partials, offsets, flat < (S.MIXES + 1) * GROUP, SLICES, STRIDE, C.SUMMED).reshape(ROWS, GROUP)
     squares = tl.sum(tl.where(row.to(tl.float32) == S.MIXES, sums, 0.0), 0, keep_dims=True)
     factor = rms_factor(squares, S.N * S.D, rms_eps)
     token, mix = tl.arange(0, GROUP)[:, None], tl.arange(0, ROWS)[None, :]
     tl.store(stats + (rows[0] + token) * S.stats + mix, (sums * factor).T, mask=(token < rows[1]) & (mix < S.MIXES))
-    for k in tl.static_range(S.MIXES + S.N, S.stats + 0):  # the padding too, so that a row has the same bits every time
+    # The padding too, so that a row has the same bits every time.
+    for k in tl.static_range(S.MIXES + S.N, S.stats + 0):
         store_block(stats + k, S.stats, rows, factor.reshape(1, 1, GROUP), 1, 1)
     tl.debug_barrier()
     if comb is None:
@@ -101,66 +124,52 @@ def _pre_from_partials(
 
 
 @triton.jit
-def load_norm_weight(weight: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    column = place[1]
-    if S.D // column.numel * column.numel < S.D:
-        values = tl.load(weight + column, mask=column < S.D // S.ALIGN * S.ALIGN, other=0.0)
-    else:
-        values = tl.load(weight + column)
-    return values.to(tl.float32)
+def _place(span: tl.tuple, tile: tl.tensor, S: tl.constexpr, C: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+    """A tile of the span (token, first column), which is one of its first TILES."""
+    END: tl.constexpr = ((C.SPANS - 1) * C.TILES + TILES) * C.COLUMNS
+    return tile_place(span[0], span[1] + tile * C.COLUMNS, S, 1, C.COLUMNS, END)
 
 
 @triton.jit
-def _store_y(
-    y: tl.tensor, place: tl.tuple, total: tl.tensor, factor: tl.tensor, norm_weight: tl.tensor, S: tl.constexpr
-) -> None:
+def _weighted(total: tl.tensor, norm_weight: tl.tensor, place: tl.tuple) -> tl.tensor:
     if norm_weight is not None:
-        total = total * factor * load_norm_weight(norm_weight, place, S)
-    store_tile(y, place, (total,), S, True)
+        total *= load_row(norm_weight, place)
+    return total
 
 
 @triton.jit
 def _collapse(
     x: tl.tensor,
     strides: tl.tuple,
-    streams: tl.tuple,
+    held: tl.tuple,
     pre: tl.tuple,
     norm_weight: tl.tensor,
     norm_eps: tl.tensor,
     y: tl.tensor,
-    rows: tl.tuple,
-    first: tl.tensor,
+    span: tl.tuple,
     S: tl.constexpr,
-    SPAN: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """One token's SPAN columns from `first` on, of which `streams` is the first tile.
-
-    With a norm the span is the whole token, and any further tiles are read twice.
-    """
-    COLUMNS: tl.constexpr = streams[0].shape[1]
-    head, factor = weighted_sum(streams, pre), 1.0
+    """One span, whose first tiles are `held`. With a norm it is the whole token, and other tiles are read twice."""
+    totals, factor = [weighted_sum(streams, pre) for streams in held], 1.0
+    weighted = ()
+    for k in tl.static_range(len(held)):
+        weighted += (_weighted(totals[k], norm_weight, _place(span, k, S, C, k + 1)),)
     if norm_weight is not None:
-        squares = head * head
-        for column in range(COLUMNS, SPAN, COLUMNS):
-            rest = weighted_sum(
-                load_tile(x, strides[0], strides[1], tile_place(rows, column, S, 1, COLUMNS), S.N, S), pre
-            )
+        squares = weighted_sum(totals, totals)
+        for tile in range(C.HELD, C.TILES):
+            rest = weighted_sum(load_tile(x, strides[0], strides[1], _place(span, tile, S, C, C.TILES), S.N, S), pre)
             squares += rest * rest
         factor = rms_factor(tl.sum(squares, 1, keep_dims=True), S.D, norm_eps)
-    _store_y(y, tile_place(rows, first, S, 1, COLUMNS), head, factor, norm_weight, S)
-    for column in range(COLUMNS, SPAN, COLUMNS):
-        place = tile_place(rows, first + column, S, 1, COLUMNS)
-        _store_y(
-            y,
-            place,
-            weighted_sum(load_tile(x, strides[0], strides[1], place, S.N, S, True), pre),
-            factor,
-            norm_weight,
-            S,
-        )
+    for k in tl.static_range(len(held)):
+        store_tile(y, _place(span, k, S, C, k + 1), (weighted[k] * factor,), S, True)
+    for tile in range(C.HELD, C.TILES):
+        place = _place(span, tile, S, C, C.TILES)
+        total = weighted_sum(load_tile(x, strides[0], strides[1], place, S.N, S, True), pre)
+        store_tile(y, place, (_weighted(total, norm_weight, place) * factor,), S, True)
 
 
-@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "iters"])
+@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups", "iters"])
 def collapse_kernel(
     x: tl.tensor,
     scale: tl.tensor,
@@ -175,6 +184,7 @@ def collapse_kernel(
     tokens: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
+    groups: tl.tensor,
     token_stride: tl.tensor,
     stream_stride: tl.tensor,
     iters: tl.tensor,
@@ -184,12 +194,12 @@ def collapse_kernel(
     S: tl.constexpr,
     TOKENS: tl.constexpr,
     SLICES: tl.constexpr,
-    SPAN: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    C: tl.constexpr,
     WEIGHTS: tl.constexpr,
     SPANS: tl.constexpr,
     DEEPSEEK: tl.constexpr,
     EARLY: tl.constexpr,
+    BATCH: tl.constexpr,
 ) -> None:
     """A tile has WEIGHTS pieces of work that find its weights, then SPANS for each token that collapse it."""
     PIECES: tl.constexpr = WEIGHTS + TOKENS * SPANS
@@ -197,7 +207,7 @@ def collapse_kernel(
     for work in range(tl.program_id(0), tiles * PIECES, tl.num_programs(0)):
         tile, piece = work // PIECES, work % PIECES - WEIGHTS
         if counters is not None:
-            wait_for(counters + tile, SLICES)
+            wait_for(counters + counter_of(tile, groups, BATCH), SLICES)
         elif EARLY:
             wait_for_all()
         partial = partials + tl.cast(tile, tl.int64) * (SLICES * (S.MIXES + 1) * TOKENS)
@@ -206,16 +216,19 @@ def collapse_kernel(
             GROUP: tl.constexpr = TOKENS // WEIGHTS
             group = tile_rows((first_tile + tile) * WEIGHTS + piece + WEIGHTS, tokens, GROUP)
             lanes = partial + (piece + WEIGHTS) * GROUP
-            _find_weights(lanes, scale, base, stats, post, comb, group, options, S, TOKENS, GROUP, SLICES, DEEPSEEK)
+            _find_weights(lanes, scale, base, stats, post, comb, group, options, S, C, TOKENS, GROUP, SLICES, DEEPSEEK)
         if SPANS > 0 and (piece >= 0) & (piece < rows[1] * SPANS):
             token = tile_rows(rows[0] + piece // SPANS, tokens, 1)
-            first = piece % SPANS * SPAN
-            streams = load_tile(x, token_stride, stream_stride, tile_place(token, first, S, 1, COLUMNS), S.N, S, True)
+            span, held = (token, piece % SPANS * (C.TILES * C.COLUMNS)), ()
+            for k in tl.static_range(C.HELD + 0):
+                held += (load_tile(x, token_stride, stream_stride, _place(span, k, S, C, k + 1), S.N, S, True),)
+            if C.HURRIED:  # or NVIDIA's assembler puts those loads off until it has the weights
+                tl.debug_barrier()
             if WEIGHTS > 0:
                 pre = _pre_from_partials(partial + piece // SPANS, scale, base, options, S, TOKENS, SLICES)
             else:
                 pre = load_weights(stats + S.MIXES, S.stats, token, S.N, 1)
             strides = (token_stride, stream_stride)
-            _collapse(x, strides, streams, pre, norm_weight, norm_eps, y, token, first, S, SPAN)
+            _collapse(x, strides, held, pre, norm_weight, norm_eps, y, span, S, C)
     if counters is not None and tl.program_id(0) == tl.num_programs(0) - 1:
         wait_for_all()  # so that the end of this kernel is also the end of the first pass

@@ -13,7 +13,6 @@ import triton.language as tl
 
 from .platform import ASCEND, INTERPRETED
 
-LAG = tl.constexpr(3)  # tiles that a producer may be ahead of the slowest
 PATIENCE = tl.constexpr(100)
 
 
@@ -34,26 +33,43 @@ def wait_for_all() -> None:
 
 
 @triton.jit
-def announce(
-    counters: tl.tensor, done: tl.tensor, behind: tl.tensor, count: tl.constexpr, patience: tl.tensor
-) -> tl.tensor:
-    """Count this program's stores so far in counters[done], and let counters[behind] reach `count` before going on.
+def counter_of(tile: tl.tensor, groups: tl.tensor, BATCH: tl.constexpr) -> tl.tensor:
+    """`groups` of producers take the tiles in turn. A counter stands for BATCH successive tiles of one group."""
+    return tile // (groups * BATCH) * groups + tile % groups
 
-    A negative index skips that part. The wait only keeps fast programs from pushing unfinished tiles out of L2, so it
-    ends after `patience` looks. The result is the patience for the next call, which is 0 once a wait has run out.
+
+@triton.jit
+def announce(
+    counters: tl.tensor,
+    turn: tl.tuple,
+    step: tl.tensor,
+    last: tl.tensor,
+    count: tl.constexpr,
+    BATCH: tl.constexpr,
+    patience: tl.tensor,
+) -> tl.tensor:
+    """If this `step` ends a batch, count the program's stores so far, and let the batch before reach `count`.
+
+    `turn` is the program's group and the number of groups. Counting stalls a program for about a seventh of a tile's
+    time, hence the batches. The wait only keeps fast programs from pushing unfinished tiles out of L2, so it ends
+    after `patience` looks. The result is the patience for the next call, which is 0 once a wait has run out.
     The barrier is in here because Triton does not prefetch across one that it can see.
     """
+    group, groups = turn
+    batch = group + step // BATCH * groups
+    done = tl.where(last | (step % BATCH == BATCH - 1), batch, -1)
+    behind = batch - groups
     return tl.inline_asm_elementwise(
         """{ .reg .pred p; .reg .u32 t, looks; .reg .u64 at;
-        mov.u32 $0, $5; mov.u32 t, %tid.x; bar.sync 0;
-        setp.eq.u32 p, t, 0; setp.ge.and.s32 p, $2, 0, p; mad.wide.s32 at, $2, 4, $1;
+        mov.u32 $0, $5; setp.lt.s32 p, $2, 0; @p bra.uni skip; mov.u32 t, %tid.x; bar.sync 0;
+        setp.eq.u32 p, t, 0; mad.wide.s32 at, $2, 4, $1;
         @p red.release.gpu.global.add.u32 [at], 1;
         setp.eq.u32 p, t, 32; setp.ge.and.s32 p, $3, 0, p; setp.gt.and.s32 p, $0, 0, p; @!p bra done;
         mad.wide.s32 at, $3, 4, $1; mov.u32 looks, $0;
         poll: ld.relaxed.gpu.global.u32 t, [at]; setp.ge.u32 p, t, $4; @p bra done;
         sub.u32 looks, looks, 1; setp.ne.u32 p, looks, 0; @p bra poll;
         mov.u32 $0, 0;
-        done: bar.warp.sync 0xffffffff; }""",
+        done: bar.warp.sync 0xffffffff; skip: }""",
         "=&r,l,r,r,r,r,~{memory}",
         [
             counters,

@@ -1,15 +1,16 @@
 """Schedules the layer's backward: token_gradients.py, then stream_gradients.py, then the sums of their partials."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .lanes import as_rows
-from .layer_forward import CHUNK_BYTES, post_inputs
+from .layer_arguments import Gradients, Options, Sources, Weights
+from .layer_forward import post_inputs
 from .operands import Preparation, Slicing, plan_preparation, slicing_of
 from .partials import sum_partials
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
+from .platform import Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
 from .split_sinkhorn import BACKWARD_GROUP
 from .stream_gradients import stream_gradients_kernel
 from .streams import Shape, as_streams, shape_of
@@ -25,40 +26,56 @@ class Tiling(NamedTuple):
     per_sm: int = 1
 
 
-_INTERPRETER = Tiling(64, 128, 2**17)
-WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
-# Ascend's cube and vector cores want tiles of different shapes, so the two products get launches of their own. The
-# first hands over to the vector cores in L2, a chunk of tokens at a time.
-ASCEND_THROUGH_FN = Tiling(32, 128, 16384)
-ASCEND_GRAD_FN = Tiling(16, 64, 8192)
+_INTERPRETER = Tiling(64, 512, 2**17)
+WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
+WITH_PRE_MIXES = 32  # at most: with more, a slice that fits on chip is too narrow for the sums over its columns
+# Otherwise the two products get launches of their own, and so tiles of their own shapes, as Ascend's cube and vector
+# cores need. The first hands over to the second in L2, a chunk of tokens at a time.
+THROUGH_FN = per_chip(nvidia=Tiling(16, 64, 32768, 4, 2, 2), ascend=Tiling(32, 128, 16384), interpreter=_INTERPRETER)
+GRAD_X = per_chip(nvidia=Tiling(1, 256, 2**18, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
+GRAD_FN = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=Tiling(16, 64, 8192), interpreter=_INTERPRETER)
+THROUGH_FN_BYTES = per_chip(nvidia=2**26, ascend=2**25, interpreter=2**17)
 POST_ALONE = per_chip(nvidia=Tiling(1, 512, 2**17, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
 # (values of all streams in a tile, warps)
 INNER_PRODUCTS = per_chip(nvidia=(4096, 4), ascend=(4096, 4))
 # The matrix units round each addition towards zero, so a program adds up no more tokens than this.
 MOST_TOKENS = 16384
+SETUP_TILES = 4  # what it costs a program to load its slice of fn and to store that slice's gradient
+# Bytes of partial sums for post and comb that get memory of their own.
+OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
 
 
 def _groups(slices: int, tiles: int, least: int, slots: int) -> int:
     """How many programs share a slice: what fills the chip's `slots` once, or more often if that leaves fewer idle."""
     first = cdiv(least * slices, slots)
     counts = {waves: waves * slots // slices for waves in range(first, first + 3)}
-    best = max(count / waves for waves, count in counts.items())
-    return min(next(count for waves, count in counts.items() if count / waves >= 0.95 * best), tiles)
+    times = {count: waves * (tiles / count + SETUP_TILES) for waves, count in reversed(counts.items())}
+    return min(min(count for count, time in times.items() if time <= 1.05 * min(times.values())), tiles)
+
+
+class Part(NamedTuple):
+    """The pass over the streams, for a run of tokens."""
+
+    tokens: int
+    chunks: list[tuple[Launch | None, Launch]]  # the product with fn if it runs by itself, then the gradient of x
+    weights: Launch | None  # the gradient of fn if it runs by itself
+    groups: int  # partial sums for the weights
+    borrowed: slice | None  # the values of the gradient of x that hold the partial sums for post and comb
 
 
 class StreamPlan(NamedTuple):
     prepare: Preparation
-    chunks: list[tuple[Launch | None, Launch]]  # the product with fn if it runs by itself, then the gradient of x
-    weights: Launch | None  # the gradient of fn if it runs by itself
+    parts: list[Part]
     through_fn: int  # values in the buffer between a chunk's launches
     slices: int  # partial sums for post and comb
-    groups: int  # partial sums for the weights
 
 
 @plan
 def _plan_streams(
-    device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...]
+    device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...], with_post: bool
 ) -> StreamPlan:
+    """Many partial sums for post and comb lie where later tokens will get their gradient, and are added up first."""
+
     def slicing(tiling: Tiling) -> Slicing:
         return slicing_of(device, shape, dtype.itemsize, tiling.columns, tiling.weights, wide=True, paired=False)
 
@@ -66,11 +83,11 @@ def _plan_streams(
         least = max(cdiv(count, MOST_TOKENS), 1)
         return _groups(slicing(tiling).SLICES, cdiv(count, tiling.tokens), least, cores(device) * tiling.per_sm)
 
-    def launch(tiling: Tiling, first: int, count: int) -> Launch:
+    def launch(tiling: Tiling, run: range, first: int, count: int) -> Launch:
         return Launch(
             stream_gradients_kernel,
             programs(groups(tiling, count) * slicing(tiling).SLICES, device, cube=tiling.tokens > 1),
-            *(tokens, first // tiling.tokens, cdiv(count, tiling.tokens), groups(tiling, count), *strides),
+            *(run.start, run.stop, first // tiling.tokens, cdiv(count, tiling.tokens), groups(tiling, count), *strides),
             warps=tiling.warps,
             S=shape,
             TOKENS=tiling.tokens,
@@ -78,37 +95,46 @@ def _plan_streams(
             STAGES=tiling.stages,
         )
 
-    tiling = WITH_PRE if shape.MIXES else POST_ALONE
-    slices = slicing(tiling).SLICES
-    if not (ASCEND and shape.MIXES):
-        prepare = plan_preparation(device, dtype, shape, slicing(tiling))
-        return StreamPlan(prepare, [(None, launch(tiling, 0, tokens))], None, 0, slices, groups(tiling, tokens))
-    product, values = ASCEND_THROUGH_FN, shape.N * shape.D
-    step = max(CHUNK_BYTES // (4 * values * product.tokens), 1) * product.tokens
-    ranges = [(first, min(step, tokens - first)) for first in range(0, tokens, step)]
-    return StreamPlan(
-        plan_preparation(device, dtype, shape, slicing(product)),
-        [(launch(product, *chunk), launch(tiling, *chunk)) for chunk in ranges],
-        launch(ASCEND_GRAD_FN, 0, tokens),
-        min(step, tokens) * values,
-        slices,
-        groups(ASCEND_GRAD_FN, tokens),
-    )
+    whole_pass = POST_ALONE if not shape.MIXES else WITH_PRE if shape.MIXES <= WITH_PRE_MIXES else None
+    product, tiling, apart = whole_pass or THROUGH_FN, whole_pass or GRAD_X, whole_pass is None
+    values = shape.N * shape.D
+    step = max(THROUGH_FN_BYTES // (4 * values * product.tokens), 1) * product.tokens
+
+    def part(run: range, borrowed: slice | None) -> Part:
+        whole, count = (run, run.start, len(run)), len(run)
+        if not apart:
+            return Part(count, [(None, launch(tiling, *whole))], None, groups(tiling, count), borrowed)
+        chunks = [(run, first, min(step, run.stop - first)) for first in run[::step]]
+        launches: list[tuple[Launch | None, Launch]] = [(launch(product, *c), launch(tiling, *c)) for c in chunks]
+        return Part(count, launches, launch(GRAD_FN, *whole), groups(GRAD_FN, count), borrowed)
+
+    slices, parts, first = slicing(tiling).SLICES, [], 0
+    partial = slices * (shape.N + 1) * shape.N * 4 // dtype.itemsize * with_post  # of a token, in values of x
+    while (tokens - first) * partial * dtype.itemsize > OWN_PARTIALS:
+        count = (tokens - first) * values // (values + partial) // product.tokens * product.tokens
+        if count == 0:
+            break
+        start = (first + count) * values
+        parts.append(part(range(first, first + count), slice(start, start + count * partial)))
+        first += count
+    parts.append(part(range(first, tokens), None))
+    prepare = plan_preparation(device, dtype, shape, slicing(product))
+    return StreamPlan(prepare, parts, min(step, tokens) * values * apart, slices)
 
 
 @plan
 def _plan_tokens(
-    device: torch.device, tokens: int, shape: Shape, strides: tuple[int, ...], norm: bool, options: tuple[Any, ...]
+    device: torch.device, tokens: int, shape: Shape, strides: tuple[int, ...], norm: bool, options: Options
 ) -> tuple[Launch, Launch, int]:
     """The two launches, and the tiles of the second."""
-    iters, eps, _, norm_eps, deepseek = options
     values, warps = INNER_PRODUCTS
     columns, group = min(floor_pow2(values // shape.N), ceil_pow2(shape.D)), BACKWARD_GROUP[shape.N]
     tiles = cdiv(tokens, group)
     first = Launch(
         inner_products_kernel, programs(tokens, device), tokens, *strides[:6], warps=warps, S=shape, COLUMNS=columns
     )
-    scalars = tokens, *strides[6:], iters, float(eps), float(norm_eps)
+    scalars = tokens, *strides[6:], options.sinkhorn_iters, float(options.eps), float(options.norm_eps)
+    deepseek = options.convention == "deepseek"
     second = Launch(
         factors_kernel, programs(tiles, device), *scalars, warps=1, S=shape, GROUP=group, NORM=norm, DEEPSEEK=deepseek
     )
@@ -116,22 +142,18 @@ def _plan_tokens(
 
 
 def backward(
-    grads: tuple[Any, ...],
-    sources: tuple[Any, ...],
-    weights: tuple[Any, ...],
-    stats: Tensor | None,
-    options: tuple[Any, ...],
+    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Five gradients: of x; of f; of comb, then post; of fn, then norm_weight; of base, then scale.
 
-    The last three are flat and float32, and what does not apply is empty. `grads` are those of x', y, post' and comb';
-    `sources` are f, x, post and comb; `weights` are fn, scale, base and norm_weight. Any may be None but x.
+    The last three are flat and float32, and what does not apply is empty.
     """
-    x = sources[1]
+    x, f = sources.x, sources.f
     fn, scale, base, norm_weight = (None if weight is None else weight.contiguous() for weight in weights)
-    inputs, strides, (tokens, n, width) = post_inputs(*sources)
-    grad_y = x.new_zeros(width).expand(tokens, width) if grads[1] is None and fn is not None else grads[1]
-    (grad_out, out_strides), (grad_y, y_strides) = as_streams(grads[0], n, width), as_streams(grad_y, 1, width)
+    tokens, n, width = x.shape[:-2].numel(), x.shape[-2], x.shape[-1]
+    inputs, strides = post_inputs(*sources, n, width)
+    grad_y = x.new_zeros(width).expand(tokens, width) if grads.y is None and fn is not None else grads.y
+    (grad_out, out_strides), (grad_y, y_strides) = as_streams(grads.out, n, width), as_streams(grad_y, 1, width)
     strides += y_strides[:1]
     shape = shape_of(n, width, 0 if fn is None else len(fn), (*strides[:3], y_strides[0], *out_strides))
 
@@ -139,53 +161,46 @@ def backward(
         return x.new_empty(size, dtype=torch.float32)
 
     factors, grad_gates = None, floats(0)
-    if fn is not None:
-        (grad_post, post_stride), (grad_comb, comb_stride) = as_rows(grads[2], n), as_rows(grads[3], n * n)
+    if fn is not None and scale is not None:
+        (grad_post, post_stride), (grad_comb, comb_stride) = as_rows(grads.post, n), as_rows(grads.comb, n * n)
         first, second, tiles = _plan_tokens(
             x.device, tokens, shape, (*strides, post_stride, comb_stride), norm_weight is not None, options
         )
         products, factors = floats(tokens, 2 * n), floats(tokens, shape.factors)
-        partials = floats(tiles, len(fn) + len(weights[1]))
+        partials = floats(tiles, len(fn) + len(scale))
         first(*inputs, grad_y, norm_weight, stats, products)
         second(stats, scale, base, products, grad_post, grad_comb, factors, partials)
         grad_gates = sum_partials(partials)
 
-    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides)
-    f, prepared = sources[0], None if fn is None else plan.prepare(x, fn)
+    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None)
+    prepared = None if fn is None else plan.prepare(x, fn)
     grad_x, grad_f = x.new_empty(x.shape), floats(0) if f is None else f.new_empty(f.shape)
-    of_tokens = floats(plan.slices, 0 if f is None else tokens * (n * n + n))
-    of_weights = floats(plan.groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
-    through_fn = floats(plan.through_fn) if plan.weights else None
+    through_fn = floats(plan.through_fn) if plan.through_fn else None
+    given, saved = (*inputs, grad_out, grad_y, fn), (norm_weight, stats, factors)
 
-    def run(
-        launch: Launch,
-        prepared: Tensor | None,
-        through_fn: Tensor | None,
-        grad_x: Tensor | None,
-        of_weights: Tensor | None,
-    ) -> None:
-        launch(
-            *inputs,
-            grad_out,
-            grad_y,
-            fn,
-            prepared,
-            norm_weight,
-            stats,
-            factors,
-            through_fn,
-            grad_x,
-            grad_f,
-            of_tokens,
-            of_weights,
-        )
-
-    for product, streams in plan.chunks:
-        if product:
-            run(product, prepared, through_fn, None, None)
-            run(streams, None, through_fn, grad_x, None)
+    def run(part: Part) -> tuple[Tensor, Tensor]:
+        if part.borrowed:
+            of_tokens = grad_x.view(-1)[part.borrowed].view(torch.float32).view(plan.slices, -1)
         else:
-            run(streams, prepared, None, grad_x, None if fn is None else of_weights)
-    if plan.weights:
-        run(plan.weights, None, None, None, of_weights)
-    return grad_x, grad_f, sum_partials(of_tokens), sum_partials(of_weights), grad_gates
+            of_tokens = floats(plan.slices, 0 if f is None else part.tokens * (n * n + n))
+        of_weights = floats(part.groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
+        for product, streams in part.chunks:
+            if product:
+                product(*given, prepared, *saved, through_fn, None, grad_f, of_tokens, None)
+                streams(*given, None, *saved, through_fn, grad_x, grad_f, of_tokens, None)
+            else:
+                streams(*given, prepared, *saved, None, grad_x, grad_f, of_tokens, None if fn is None else of_weights)
+        if part.weights:
+            part.weights(*given, None, *saved, None, None, grad_f, of_tokens, of_weights)
+        return sum_partials(of_tokens), sum_partials(of_weights)
+
+    of_tokens, of_weights = run(plan.parts[0])
+    if len(plan.parts) > 1:
+        totals = [of_tokens]
+        for part in plan.parts[1:]:
+            total, share = run(part)
+            totals.append(total)
+            of_weights += share
+        of_comb, of_post = zip(*[total.tensor_split([len(total) // (n + 1) * n]) for total in totals], strict=True)
+        of_tokens = torch.cat(of_comb + of_post)
+    return grad_x, grad_f, of_tokens, of_weights, grad_gates

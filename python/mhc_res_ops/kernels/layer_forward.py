@@ -6,34 +6,46 @@ import torch
 from torch import Tensor
 
 from . import handover
-from .collapse import collapse_kernel
+from .allocation import Buffer, allocate, buffer
+from .collapse import Spanning, collapse_kernel
 from .lanes import as_rows
+from .layer_arguments import forward_outputs
 from .operands import Preparation, plan_preparation, slicing_of
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
+from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs
 from .post import plan_post
 from .project import project_kernel
-from .streams import as_streams, shape_of
+from .streams import Shape, as_streams, shape_of
 
 
 class Tiling(NamedTuple):
     tokens: int
-    columns: int  # of each stream in a slice, at most
+    columns: int  # of each stream in a slice, at most; twice that for one or two streams
     weights: int  # values of fn on chip, at most
     weighed: int  # tokens whose weights one piece of work finds
     stages: int | None = None
     per_core: int = 1  # programs of the first pass
-    span: int | None = None  # if given, a piece of work collapses one tile of at most these columns, or with a norm all
-    whole: int = 16384  # 16-bit values of a token that one tile collapses; a longer token takes tiles of half that
+    batch: int = 0  # tiles that it hands over at a time, where it can (handover.py); with 0 the passes take turns
+    registers: int | None = None  # of its threads, at most, to leave room for the second pass
+    collapsed: int = 4096  # 16-bit values in a tile of the second pass, over all streams
+    held: int = 8  # such tiles that a piece of work loads at once
+    span: int | None = 8  # such tiles that it collapses, at most; None or a norm makes it the whole token
 
 
-_ASCEND = Tiling(32, 128, 16384, 32, whole=8192)
-_INTERPRETER = Tiling(64, 128, 2**17, 64, whole=1024)
-PRE = per_chip(nvidia=Tiling(16, 256, 32768, 16, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
-POST_PRE = per_chip(nvidia=Tiling(16, 128, 32768, 8, stages=3), ascend=_ASCEND, interpreter=_INTERPRETER)
+def _tiling(nvidia: Tiling) -> Tiling:
+    ascend = Tiling(32, 128, 16384, 32, held=1, span=None)
+    return per_chip(nvidia=nvidia, ascend=ascend, interpreter=Tiling(64, 512, 2**17, 64, held=2, span=2))
+
+
+PRE = _tiling(Tiling(16, 256, 32768, 16, stages=3, batch=2, registers=168))
+# Other streams than bfloat16, or more than four, take more products per value. Taller tiles share their latency.
+TALL_PRE = _tiling(Tiling(32, 128, 32768, 16, stages=3, batch=2))
+POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=3, batch=3))
+# NVIDIA cannot prefetch less than four bytes at a time. Two programs then fill a core, to hide each other's latency.
+UNALIGNED = _tiling(Tiling(16, 128, 32768, 16, stages=3, per_core=2))
 DECODE = per_chip(
-    nvidia=Tiling(16, 64, 32768, 2, stages=1, per_core=2, span=2048),
-    ascend=Tiling(16, 128, 16384, 16, span=2048, whole=8192),
-    interpreter=Tiling(16, 64, 2**17, 8, span=64),
+    nvidia=Tiling(16, 64, 32768, 2, stages=1, per_core=2, collapsed=8192, held=4, span=1),
+    ascend=Tiling(16, 128, 16384, 16, held=1, span=1),
+    interpreter=Tiling(16, 512, 2**17, 8, span=1),
 )
 DECODE_TOKENS = per_chip(nvidia=128, ascend=32, interpreter=4)
 # The streams of one chunk, where the passes take turns. On Ascend it is a third of the least L2.
@@ -41,53 +53,71 @@ CHUNK_BYTES = per_chip(nvidia=2**28, ascend=2**25, interpreter=2**17)
 
 
 class Plan(NamedTuple):
-    partials: int
-    counters: int
+    buffers: list[Buffer | None]  # the outputs, the partial sums and the counters
     prepare: Preparation | None
-    chunks: list[tuple[Launch, ...]]  # the first pass, then the second
+    chunks: list[tuple[Launch, list[Launch]]]  # the first pass, then the second
+
+
+def _spanning(shape: Shape, itemsize: int, tiling: Tiling, norm: bool, decode: bool) -> tuple[Spanning, int]:
+    """The second pass's tiles and warps. Many short tokens get fewer warps each, so that more fit a core."""
+    size = shape.N * (itemsize // 2 if shape.ALIGN > 1 or ASCEND else 2)  # a value loaded alone fills a register
+    warps = 4 if decode or ASCEND else min(ceil_pow2(cdiv(size * shape.D, 5120)), 4)
+    values = tiling.collapsed * warps // 4
+    columns = min(ceil_pow2(values // size), ceil_pow2(shape.D))
+    most = max(tiling.held * values // (size * columns), 1)
+    tiles = cdiv(shape.D, columns)
+    spans = 1 if norm or not tiling.span else cdiv(tiles, min(tiling.span, most))
+    tiles = cdiv(tiles, spans)
+    return Spanning(columns, tiles, spans, min(tiles, most), values, decode and not ASCEND), warps
 
 
 @plan
 def _plan(
     device: torch.device,
     dtype: torch.dtype,
-    sizes: tuple[int, ...],
+    x_shape: torch.Size,
+    mixes: int,
     strides: tuple[int, ...],
     fused: bool,
     norm: bool,
     options: tuple[Any, ...],
 ) -> Plan:
-    tokens, n, width, mixes = sizes
-    itemsize = dtype.itemsize
-    iters, *epsilons, deepseek = options
+    tokens, n, width, itemsize = x_shape[:-2].numel(), x_shape[-2], x_shape[-1], dtype.itemsize
+    iters, *epsilons, convention = options
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
     decode = tokens <= DECODE_TOKENS
-    tiling = DECODE if decode else POST_PRE if fused else PRE
-    slicing = slicing_of(device, shape, itemsize, tiling.columns, tiling.weights, wide=fused, paired=True)
+    if decode:
+        tiling = DECODE
+    elif shape.ALIGN * itemsize < 4:
+        tiling = UNALIGNED
+    elif fused or mixes == n > 4:  # the head's few mixes leave its slices too wide for taller tiles
+        tiling = POST_PRE
+    else:
+        tiling = PRE if dtype == torch.bfloat16 and n <= 4 else TALL_PRE
+    columns = tiling.columns * (2 if n <= 2 else 1)
+    slicing = slicing_of(device, shape, itemsize, columns, tiling.weights, wide=fused, paired=True)
     slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
-    overlap = early and not decode
+    overlap = early and tiling.batch > 0
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)
 
-    collapse_columns = ceil_pow2(width)
-    if n * collapse_columns * itemsize > 2 * tiling.whole * (2 if norm and not (fused or ASCEND) else 1):
-        collapse_columns = floor_pow2(tiling.whole // (n * itemsize))
-    span = cdiv(width, collapse_columns) * collapse_columns
-    if tiling.span and not norm:
-        span = collapse_columns = min(collapse_columns, tiling.span)
-    spans = cdiv(width, span)
+    spanning, warps = _spanning(shape, itemsize, tiling, norm, decode)
     collapse_strides = (n * width, width) if fused else strides[:2]
 
+    def groups(tiles: int) -> int:
+        return min(max(cores(device) * tiling.per_core // slices, 1), tiles)
+
     def first_pass(first: int, tiles: int) -> Launch:
-        groups = min(max(cores(device) * tiling.per_core // slices, 1), tiles)
         return Launch(
             project_kernel,
-            programs(groups * slices, device, cube=True),
-            *(tokens, first, tiles, groups, *strides),
-            early=early and not decode,
+            programs(groups(tiles) * slices, device, cube=True),
+            *(tokens, first, tiles, groups(tiles), *strides),
+            early=overlap,
+            registers=tiling.registers,
             S=shape,
             TOKENS=tiling.tokens,
             W=slicing,
             STAGES=tiling.stages,
+            BATCH=tiling.batch,
             EARLY=early,
         )
 
@@ -95,77 +125,80 @@ def _plan(
         return Launch(
             collapse_kernel,
             programs(tiles * (weights + tiling.tokens * spans), device),
-            *(tokens, first, tiles, *collapse_strides, iters, *map(float, epsilons)),
+            *(tokens, first, tiles, groups(tiles), *collapse_strides, iters, *map(float, epsilons)),
+            warps=warps,
             early=early,
             S=shape,
             TOKENS=tiling.tokens,
             SLICES=slices,
-            SPAN=span,
-            COLUMNS=collapse_columns,
+            C=spanning,
+            BATCH=tiling.batch,
             WEIGHTS=weights,
             SPANS=spans,
-            DEEPSEEK=deepseek,
+            DEEPSEEK=convention == "deepseek",
             EARLY=early,
         )
 
     weights = tiling.tokens // tiling.weighed
-    roles = [(weights, 0), (0, spans)] if ASCEND else [(weights, spans)]
+    roles = [(weights, 0), (0, spanning.SPANS)] if ASCEND else [(weights, spanning.SPANS)]
     ranges = [(first, min(step, all_tiles - first)) for first in range(0, all_tiles, step)]
-    chunks = [(first_pass(*tiles), *[second_pass(*tiles, *role) for role in roles]) for tiles in ranges]
+    chunks = [(first_pass(*tiles), [second_pass(*tiles, *role) for role in roles]) for tiles in ranges]
     counters = all_tiles * overlap
     prepare = None if decode or not tokens else plan_preparation(device, dtype, shape, slicing, counters)
-    return Plan(step * slices * (mixes + 1) * tiling.tokens, counters, prepare, chunks)
+    partials = (step * slices * (mixes + 1) * tiling.tokens,), torch.float32
+    described = (
+        *forward_outputs(x_shape, dtype, mixes, fused),
+        partials,
+        ((counters,), torch.int32) if counters else None,
+    )
+    return Plan([each and buffer(*each) for each in described], prepare, chunks)
 
 
 def post_inputs(
-    f: Tensor | None, x: Tensor, post: Tensor | None, comb: Tensor | None
-) -> tuple[tuple[Any, ...], tuple[int, ...], tuple[int, int, int]]:
-    """x, f, post and comb as the kernels read them; their five strides; the numbers of tokens, streams and columns."""
-    *_, n, width = x.shape
-    sizes = x.numel() // (n * width), n, width
+    f: Tensor | None, x: Tensor, post: Tensor | None, comb: Tensor | None, n: int, width: int
+) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """x, f, post and comb as the kernels read them, and their five strides."""
     streams, strides = as_streams(x, n, width)
     if f is None:
-        return (streams, None, None, None), (*strides, 0, 0, 0), sizes
+        return (streams, None, None, None), strides + (0, 0, 0)
     (f, f_strides), (post, post_stride), (comb, comb_stride) = (
         as_streams(f, 1, width),
         as_rows(post, n),
         as_rows(comb, n * n),
     )
-    return (streams, f, post, comb), (*strides, f_strides[0], post_stride, comb_stride), sizes
+    return (streams, f, post, comb), strides + (f_strides[0], post_stride, comb_stride)
 
 
 def post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    inputs, strides, sizes = post_inputs(f, x, post, comb)
+    *_, n, width = x.shape
+    inputs, strides = post_inputs(f, x, post, comb, n, width)
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    plan_post(x.device, *sizes, strides)(*inputs, out)
+    plan_post(x.device, x.numel() // (n * width), n, width, strides)(*inputs, out)
     return out
 
 
 def pre(
-    sources: tuple[Any, ...],
+    f: Tensor | None,
+    x: Tensor,
+    post: Tensor | None,
+    comb: Tensor | None,
     fn: Tensor,
     scale: Tensor,
     base: Tensor,
     norm_weight: Tensor | None,
-    outputs: tuple[Any, ...],
     options: tuple[Any, ...],
-) -> None:
-    """Fill `outputs`: x', y, post', comb' and the statistics.
-
-    `sources` are f, x, post and comb. Without f there is no x', and for the head no post' or comb'.
-    `options` are iters, eps, rms_eps, norm_eps and whether the convention is DeepSeek's.
-    """
-    x, (out, y, post, comb, stats) = sources[1], outputs
-    inputs, strides, sizes = post_inputs(*sources)
-    plan = _plan(x.device, x.dtype, (*sizes, fn.shape[0]), strides, out is not None, norm_weight is not None, options)
+) -> tuple[Any, Any, Any, Any, Any]:
+    """The `forward_outputs`. `options` are in the order of `Options`; a plain tuple costs the host less."""
+    shape = x.shape
+    (x, f, post, comb), strides = post_inputs(f, x, post, comb, shape[-2], shape[-1])
+    plan = _plan(x.device, x.dtype, shape, fn.shape[0], strides, f is not None, norm_weight is not None, options)
     fn, scale, base = fn.contiguous(), scale.contiguous(), base.contiguous()
     norm_weight = None if norm_weight is None else norm_weight.contiguous()
-    partials = stats.new_empty(plan.partials)
-    counters = stats.new_empty(plan.counters, dtype=torch.int32) if plan.counters else None
+    out, y, next_post, next_comb, stats, partials, counters = allocate(x, plan.buffers)
     prepared = plan.prepare(x, fn, counters) if plan.prepare else None
-    for first_pass, *second_passes in plan.chunks:
-        first_pass(*inputs, fn, prepared, out, partials, counters)
+    streams = x if out is None else out
+    for first_pass, second_passes in plan.chunks:
+        first_pass(x, f, post, comb, fn, prepared, out, partials, counters)
         for launch in second_passes:
-            launch(
-                inputs[0] if out is None else out, scale, base, norm_weight, partials, counters, stats, y, post, comb
-            )
+            launch(streams, scale, base, norm_weight, partials, counters, stats, y, next_post, next_comb)
+    return out, y, next_post, next_comb, stats

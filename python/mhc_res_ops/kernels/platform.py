@@ -30,6 +30,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def ceil_pow2(n: int) -> int:
+    """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
 
 
@@ -81,10 +82,13 @@ class Launch:
         warps: int = 4,
         stages: int = 1,
         early: bool = False,
+        registers: int | None = None,
         **constants: Any,
     ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
+        if registers and not ASCEND:  # of a thread, at most
+            self.options["maxnreg"] = registers
         if early:  # see handover.py
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}

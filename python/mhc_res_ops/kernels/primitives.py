@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from .platform import ASCEND, INTERPRETED
+from .platform import ASCEND, INTERPRETED, ceil_pow2
 
 _NVIDIA = tl.constexpr(not ASCEND and not INTERPRETED)
 LOG_E = tl.constexpr(math.log2(math.e) if _NVIDIA else 1.0)
@@ -20,6 +20,23 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return x.to(dtype)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """To float32. NVIDIA's compiler would take three instructions for a pair of bfloat16 values."""
+    if _NVIDIA and x.dtype == tl.bfloat16 and x.numel > 1:
+        y = tl.inline_asm_elementwise(
+            "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }",
+            "=r,=r,r",
+            [x],
+            tl.float32,
+            True,
+            2,
+        )
+    else:
+        y = x.to(tl.float32)
+    return y
 
 
 @triton.jit
@@ -49,10 +66,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total
 
 
-@triton.constexpr_function
-def padded(n: int) -> int:
-    """The least power of two that is at least n."""
-    return 1 << (n - 1).bit_length()
+padded = triton.constexpr_function(ceil_pow2)
 
 
 @triton.jit
@@ -122,13 +136,19 @@ def pinned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`narrow` and `pinned`. NVIDIA rounds two values at a time eight times as fast as one."""
+def narrow_pairs(x: tl.tensor, dtype: tl.constexpr, PINNED: tl.constexpr = False) -> tl.tensor:
+    """`narrow` for a tile. NVIDIA rounds two values at a time eight times as fast as one."""
     if _NVIDIA and dtype == tl.bfloat16 and x.numel > 1:
-        y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, False, 2)
+        y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, not PINNED, 2)
     else:
-        y = pinned(narrow(x, dtype))
+        y = pinned(narrow(x, dtype)) if PINNED else narrow(x, dtype)
     return y
+
+
+@triton.jit
+def narrow_once(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`narrow` and `pinned`."""
+    return narrow_pairs(x, dtype, True)
 
 
 @triton.jit

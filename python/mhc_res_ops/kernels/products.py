@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .platform import ASCEND
-from .primitives import dot, narrow, padded, stack, unstack
+from .primitives import dot, narrow_pairs, padded, stack, unstack, widen
 
 
 @triton.constexpr_function
@@ -27,8 +27,8 @@ def parts_of(x: tl.tensor, STREAMS: tl.constexpr) -> tl.tuple:
     else:
         rest, parts = x.to(tl.float32), ()
         for _ in tl.static_range(part_count(STREAMS)):
-            part = narrow(rest, tl.bfloat16)
-            rest -= part.to(tl.float32)
+            part = narrow_pairs(rest, tl.bfloat16)
+            rest -= widen(part)
             parts += (part,)
     return parts
 

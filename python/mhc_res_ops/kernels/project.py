@@ -8,11 +8,12 @@ Each (tile, slice) leaves partial sums [MIXES + 1, TOKENS], the squares last.
 import triton
 import triton.language as tl
 
-from .handover import LAG, PATIENCE, admit, announce, wait_for_all
+from .handover import PATIENCE, admit, announce, wait_for_all
 from .lanes import tile_rows
 from .operands import load_operands
+from .primitives import widen
 from .products import dot_parts, parts_of, side_by_side, transposed
-from .streams import apply_post, load_post, load_sources, store_tile, tile_place
+from .streams import apply_post, load_post, load_sources, store_tile, tile_place, weighted_sum
 
 
 @triton.jit
@@ -52,6 +53,7 @@ def project_kernel(
     W: tl.constexpr,
     STAGES: tl.constexpr,
     EARLY: tl.constexpr,
+    BATCH: tl.constexpr,
 ) -> None:
     """Works on `tiles` tiles from `first_tile` on, which `groups` programs per slice take in turn."""
     SLICES: tl.constexpr = W.SLICES
@@ -64,6 +66,7 @@ def project_kernel(
         piece = work % SLICES
         operands = load_operands(fn, prepared, piece, x.dtype.element_ty, S, W)
         patience, group = tl.cast(PATIENCE, tl.int32), work // SLICES
+        step = 0
         for tile in tl.range(group, tiles, groups, num_stages=STAGES):
             rows = tile_rows(first_tile + tile, tokens, TOKENS)
             place = tile_place(rows, piece * W.COLUMNS, S, TOKENS, W.COLUMNS)
@@ -71,17 +74,15 @@ def project_kernel(
             streams = load_sources(x, f, strides, place, S, f is not None)
             if f is not None:
                 streams = apply_post(streams, load_post(post, comb, (post_stride, comb_stride), rows, S.N, TOKENS))
-            squares = streams[0].to(tl.float32) * streams[0].to(tl.float32)
-            for i in tl.static_range(1, len(streams)):
-                squares += streams[i].to(tl.float32) * streams[i].to(tl.float32)
-            squares = tl.sum(squares, 1)
+                if S.ALIGN == 1:  # such values take a register each until they are stored
+                    store_tile(out, place, streams, S)
+            squares = tl.sum(weighted_sum(streams, [widen(stream) for stream in streams]), 1)
             products = _project(operands, side_by_side(streams) if W.WIDE else streams, W.ROWS)
-            if counters is not None:  # the last tile's stores have had time to land
-                patience = announce(counters, tile - groups, tile - LAG * groups, SLICES, patience)
-            if f is not None:
+            if f is not None and S.ALIGN > 1:  # stored before the product, they would hold up its fence
                 store_tile(out, place, streams, S)
             partial = partials + (tl.cast(tile, tl.int64) * SLICES + piece) * ((S.MIXES + 1) * TOKENS)
             tl.store(partial + S.MIXES * TOKENS + lane, squares)
             tl.store(partial + row * TOKENS + lane[None, :], products, mask=row < S.MIXES)
-        if counters is not None:
-            announce(counters, group + (tiles - 1 - group) // groups * groups, -1, SLICES, 0)
+            if counters is not None:
+                patience = announce(counters, (group, groups), step, tile + groups >= tiles, SLICES, BATCH, patience)
+                step += 1

@@ -8,16 +8,16 @@ columns, for post and comb, leave one partial result per slice.
 import triton
 import triton.language as tl
 
-from .collapse import load_norm_weight
 from .lanes import tile_rows
 from .operands import load_operands
 from .platform import ASCEND
-from .primitives import pinned
+from .primitives import pinned, widen
 from .products import apart, dot_parts, parts_of, side_by_side, transposed
 from .streams import (
     apply_post,
     filled,
     load_post,
+    load_row,
     load_sources,
     load_tile,
     load_weights,
@@ -46,7 +46,7 @@ def _laid_out_as(values: tl.tuple, at: tl.tensor, never: tl.tensor) -> tl.tuple:
 def _add(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
     out = ()
     for i in tl.static_range(len(totals)):
-        out += (totals[i] + terms[i].to(tl.float32),)
+        out += (totals[i] + widen(terms[i]),)
     return out
 
 
@@ -79,10 +79,10 @@ def _pre_backward(
     if norm_weight is not None:
         y = weighted_sum(streams, pre)
         norm_share = grad_y * a * y
-        grad_y = grad_y * a * load_norm_weight(norm_weight, place, S) + b * y
+        grad_y = grad_y * a * load_row(norm_weight, place) + b * y
     grads = ()
     for i in tl.static_range(len(streams)):
-        grads += (through_fn[i] + pre[i] * grad_y + c * streams[i].to(tl.float32),)
+        grads += (through_fn[i] + pre[i] * grad_y + c * widen(streams[i]),)
     return grads, norm_share
 
 
@@ -104,15 +104,15 @@ def _post_backward(
     for i in tl.static_range(N):
         grad_x += (weighted_sum(grads, weights, i * N),)
         for j in tl.static_range(N):
-            grad_comb += (tl.sum(sources[i].to(tl.float32) * grads[j], 1),)
+            grad_comb += (tl.sum(widen(sources[i]) * grads[j], 1),)
     store_tile(grad_f, place, (weighted_sum(grads, weights, N * N),), S)
     store_weights(partial, N * N, rows, grad_comb)
-    grad_post = [tl.sum(sources[N].to(tl.float32) * grad, 1) for grad in grads]
+    grad_post = [tl.sum(widen(sources[N]) * grad, 1) for grad in grads]
     store_weights(partial + tl.cast(tokens, tl.int64) * (N * N), N, rows, grad_post)
     return grad_x
 
 
-@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups"])
+@triton.jit(do_not_specialize=["first_token", "tokens", "first_tile", "tiles", "groups"])
 def stream_gradients_kernel(
     x: tl.tensor,
     f: tl.tensor,
@@ -130,6 +130,7 @@ def stream_gradients_kernel(
     grad_f: tl.tensor,
     token_partials: tl.tensor,
     weight_partials: tl.tensor,
+    first_token: tl.tensor,
     tokens: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
@@ -149,8 +150,9 @@ def stream_gradients_kernel(
 ) -> None:
     """Without f there is no hc_post, and without fn no hc_pre. `groups` programs per slice take the tiles in turn.
 
-    weight_partials[group] is that group's share of the gradient of fn, then of norm_weight. A launch may also do
-    one job of three: the product with the `prepared` fn, into `through_fn`; from there to grad_x; or the weights.
+    The partial sums are for the tokens from `first_token` up to `tokens`. weight_partials[group] is that group's
+    share of the gradient of fn, then of norm_weight. A launch may also do one job of three: the product with the
+    `prepared` fn, into `through_fn`; from there to grad_x; or the weights.
     """
     N: tl.constexpr = S.N
     ROWS: tl.constexpr = W.ROWS
@@ -170,7 +172,7 @@ def stream_gradients_kernel(
             if fn is not None:
                 at = factors + (rows[0] + lane) * S.factors + mix
                 grad_mixes = parts_of(pinned(tl.load(at, mask=(lane < rows[1]) & (mix < S.MIXES), other=0.0)), STREAMS)
-            in_buffer = (place[0] - tl.cast(first_tile, tl.int64) * TOKENS, place[1], place[2])
+            in_buffer = (place[0] - tl.cast(first_tile, tl.int64) * TOKENS,) + place[1:]
             if prepared is not None:
                 zeros = tl.zeros((TOKENS, operands[0][0].shape[1]), tl.float32)
                 grads = apart([dot_parts(grad_mixes, operand, zeros) for operand in operands], N)
@@ -190,7 +192,7 @@ def stream_gradients_kernel(
                 grads = [grad.to(tl.float32) for grad in given]
             else:
                 streams = sources if f is None else apply_post(sources, weights)
-                grad_y_tile = load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0].to(tl.float32)
+                grad_y_tile = widen(load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0])
                 grads, norm_share = _pre_backward(
                     streams, grads, grad_y_tile, norm_weight, stats, factors, rows, place, S
                 )
@@ -200,8 +202,9 @@ def stream_gradients_kernel(
                     grad_fn, grad_norm = _add_products(grad_fn, streams, grad_mixes), grad_norm + norm_share
             if grad_x is not None:
                 if f is not None:
-                    partial = token_partials + piece * tl.cast(tokens, tl.int64) * (N * N + N)
-                    grads = _post_backward(sources, weights, grads, grad_f, partial, tokens, rows, place, S)
+                    count, in_run = tokens - first_token, (rows[0] - first_token, rows[1])
+                    partial = token_partials + piece * tl.cast(count, tl.int64) * (N * N + N)
+                    grads = _post_backward(sources, weights, grads, grad_f, partial, count, in_run, place, S)
                 store_tile(grad_x, place, grads, S)
         if weight_partials is not None:
             SIZE: tl.constexpr = S.MIXES * N * S.D

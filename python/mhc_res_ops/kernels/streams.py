@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .lanes import extension, lines, load_block, store_block
+from .layer_arguments import stats_length
 from .platform import ASCEND
-from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack
+from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack, widen
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,7 @@ class Shape:
 
     @property
     def stats(self) -> int:
-        """Length of a token's row of statistics: its mixes, its `pre`, then 1 / rms of its streams."""
-        return (self.MIXES + self.N + 4) // 4 * 4
+        return stats_length(self.N, self.MIXES)
 
     @property
     def factors(self) -> int:
@@ -72,14 +72,22 @@ def aligned(stride: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tile_place(
-    rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+    rows: tl.tuple,
+    first_column: tl.tensor,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    END: tl.constexpr = None,
 ) -> tl.tuple:
-    """The tokens, columns and mask of a tile. `rows` comes from `tile_rows`."""
+    """A tile's tokens, columns and mask, and the mask of the columns alone.
+
+    `rows` comes from `tile_rows`. No such tile reaches past column END, by default the end of a token's last tile.
+    """
     lane, column = tl.arange(0, TOKENS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
-    mask = lane < rows[1]
-    if S.D // COLUMNS * COLUMNS < S.D:
-        mask &= column < S.D // S.ALIGN * S.ALIGN
-    return rows[0] + lane, column, mask
+    inside = tl.full((1, COLUMNS), True, tl.int1)  # the compiler drops a constant mask
+    if (S.D // COLUMNS * COLUMNS < S.D) if END is None else (END > S.D):
+        inside = column < S.D // S.ALIGN * S.ALIGN
+    return rows[0] + lane, column, inside & (lane < rows[1]) if TOKENS > 1 else inside, inside
 
 
 @triton.jit
@@ -89,9 +97,8 @@ def load_streams(
     """`x` points into the first stream."""
     streams = ()
     for i in tl.static_range(N):
-        streams += (
-            tl.load(x + i * tl.cast(stream_stride, tl.int64), mask=mask, other=0.0, eviction_policy=_eviction(ONCE)),
-        )
+        at = x + i * tl.cast(stream_stride, tl.int64)
+        streams += (tl.load(at, mask=mask, other=0.0, eviction_policy=_eviction(ONCE)),)
     return streams
 
 
@@ -105,14 +112,20 @@ def load_tile(
     S: tl.constexpr,
     ONCE: tl.constexpr = False,
 ) -> tl.tuple:
-    token, column, mask = place
+    token, column, mask, _inside = place
     return load_streams(x + token * aligned(token_stride, S) + column, aligned(stream_stride, S), mask, N, ONCE)
+
+
+@triton.jit
+def load_row(x: tl.tensor, place: tl.tuple) -> tl.tensor:
+    """The tile's columns of a vector that all tokens share, as float32."""
+    return widen(load_streams(x + place[1], 0, place[3], 1)[0])
 
 
 @triton.jit
 def store_tile(x: tl.tensor, place: tl.tuple, streams: tl.tuple, S: tl.constexpr, ONCE: tl.constexpr = False) -> None:
     """Write to contiguous [tokens, len(streams), D]."""
-    token, column, mask = place
+    token, column, mask, _inside = place
     for i in tl.static_range(len(streams)):
         at = x + token * (len(streams) * S.D) + i * S.D + column
         tl.store(at, narrow(streams[i], x.dtype.element_ty), mask=mask, eviction_policy=_eviction(ONCE))
@@ -159,9 +172,9 @@ def store_weights(x: tl.tensor, stride: tl.tensor, rows: tl.tuple, weights: tl.t
 @triton.jit
 def weighted_sum(streams: tl.tuple, weights: tl.tuple, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1) -> tl.tensor:
     """sum_i weights[FIRST + i * STEP] * streams[i], in float32."""
-    total = streams[0].to(tl.float32) * weights[FIRST]
+    total = widen(streams[0]) * weights[FIRST]
     for i in tl.static_range(1, len(streams)):
-        total += streams[i].to(tl.float32) * weights[FIRST + i * STEP]
+        total += widen(streams[i]) * weights[FIRST + i * STEP]
     return total
 
 

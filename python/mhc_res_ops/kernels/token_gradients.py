@@ -8,14 +8,15 @@ A token's row of factors holds the gradient of its unnormalised mixes, then thre
 import triton
 import triton.language as tl
 
-from .collapse import load_norm_weight, rms_factor
+from .collapse import rms_factor
 from .lanes import fold, load_block, load_parts, store_block, store_lane_sums, store_parts, tile_rows
 from .mixing_weights import gate_backward, head_logits, load_parameters, weights_backward
-from .primitives import load_scalar
+from .primitives import load_scalar, widen
 from .streams import (
     apply_post,
     filled,
     load_post,
+    load_row,
     load_sources,
     load_tile,
     load_weights,
@@ -29,7 +30,7 @@ from .streams import (
 def _add_products(totals: tl.tuple, streams: tl.tuple, other: tl.tensor) -> tl.tuple:
     out = ()
     for i in tl.static_range(len(streams)):
-        out += (totals[i] + streams[i].to(tl.float32) * other,)
+        out += (totals[i] + widen(streams[i]) * other,)
     return out
 
 
@@ -69,11 +70,11 @@ def inner_products_kernel(
         for first in range(0, S.D, COLUMNS):
             place = tile_place(rows, first, S, 1, COLUMNS)
             streams = load_sources(x, f, (token_stride, stream_stride, f_stride), place, S)
-            grad = load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0].to(tl.float32)
+            grad = widen(load_tile(grad_y, grad_y_stride, 0, place, 1, S)[0])
             if f is not None:
                 streams = apply_post(streams, weights)
             if norm_weight is not None:
-                grad *= load_norm_weight(norm_weight, place, S)
+                grad *= load_row(norm_weight, place)
                 with_y = _add_products(with_y, streams, weighted_sum(streams, pre))
             with_grad = _add_products(with_grad, streams, grad)
         store_weights(products, 2 * S.N, rows, [tl.sum(total, 1) for total in with_grad])

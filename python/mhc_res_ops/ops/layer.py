@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import requested, resolve, takes_reference
+from ..kernels.layer_arguments import Gradients, Options, Sources, Weights, forward_outputs
 from . import require
 from .library import differentiable, operator
 from .split_sinkhorn import MAX_STREAMS, check_options
@@ -34,7 +35,7 @@ def hc_pre(
     `hc_post`. With `norm_weight` [D], `y` is RMS-normalised and multiplied by it.
     """
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
-    _check_pre(x, _check_streams(x), fn, scale, base, norm_weight, *options)
+    _check_pre(x, _check_streams(x), fn, scale, base, norm_weight, options)
     return _hc_pre(x, fn, scale, base, norm_weight, *options, requested())[:3]
 
 
@@ -62,7 +63,7 @@ def hc_post_pre(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
-    _check_pre(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight, *options)
+    _check_pre(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight, options)
     return _hc_post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options, requested())[:4]
 
 
@@ -107,7 +108,7 @@ def _check_pre(
     scale: Tensor,
     base: Tensor,
     norm_weight: Tensor | None,
-    *options: Any,
+    options: tuple[int, float, float, float, str],
 ) -> None:
     (n, width), (iters, eps, rms_eps, norm_eps, convention) = sizes, options
     _check_weights(x, fn, scale, base, n * width, (2 + n) * n, 3)
@@ -118,41 +119,36 @@ def _check_pre(
     require.number("norm_eps", norm_eps)
 
 
-def _named(options: tuple[Any, ...]) -> dict[str, Any]:
-    return dict(
-        zip(("norm_weight", "sinkhorn_iters", "eps", "rms_eps", "norm_eps", "convention"), options, strict=True)
-    )
+def _named(norm_weight: Tensor | None, *options: Any) -> dict[str, Any]:
+    return {"norm_weight": norm_weight, **Options(*options)._asdict()}
 
 
 def _reference_pre(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return reference.hc_pre(*arguments[:4], **_named(arguments[4:]))
+    return reference.hc_pre(*arguments[:4], **_named(*arguments[4:]))
 
 
 def _reference_post_pre(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return reference.hc_post_pre(*arguments[:7], **_named(arguments[7:]))
+    return reference.hc_post_pre(*arguments[:7], **_named(*arguments[7:]))
 
 
 def _reference_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, rms_eps: float) -> Tensor:
     return reference.hc_head(x, fn, scale, base, eps=eps, rms_eps=rms_eps)
 
 
-def _empty_head(x: Tensor, fn: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """y, and the statistics that the kernels keep for the backward (see Shape.stats). The backend comes last."""
-    *batch, n, width = x.shape
-    stats = 0 if takes_reference(rest[-1], x.device) else (fn.shape[0] + n + 4) // 4 * 4
-    return x.new_empty(*batch, width), x.new_empty(*batch, stats, dtype=torch.float32)
+def _no_stats(x: Tensor) -> Tensor:
+    """The kernels keep statistics of each token for their backward. The reference needs none."""
+    return x.new_empty(*x.shape[:-2], 0, dtype=torch.float32)
 
 
-def _empty_pre(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    y, stats = _empty_head(x, *rest)
-    *gate, _ = x.shape
-    return y, stats.new_empty(*gate), stats.new_empty(*gate, gate[-1]), stats
+def _fake_forward(x: Tensor, fn: Tensor, *rest: Any, fused: bool = False) -> tuple[Tensor, ...]:
+    """The backend comes last."""
+    described = filter(None, forward_outputs(x.shape, x.dtype, fn.shape[0], fused))
+    *outputs, stats = (x.new_empty(size, dtype=dtype) for size, dtype in described)
+    return *outputs, _no_stats(x) if takes_reference(rest[-1], x.device) else stats
 
 
-def _empty_post_pre(
-    f: Tensor, x: Tensor, post: Tensor, comb: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return torch.empty_like(x, memory_format=torch.contiguous_format), *_empty_pre(x, *rest)
+def _fake_post_pre(f: Tensor, x: Tensor, post: Tensor, comb: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return _fake_forward(x, *rest, fused=True)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -188,8 +184,13 @@ def _hc_layer_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.layer_backward as kernels
 
-    grads, options = (grad_out, grad_y, grad_post, grad_comb), (iters, eps, rms_eps, norm_eps, convention == "deepseek")
-    return kernels.backward(grads, (f, x, post, comb), (fn, scale, base, norm_weight), stats, options)
+    return kernels.backward(
+        Gradients(grad_out, grad_y, grad_post, grad_comb),
+        Sources(f, x, post, comb),
+        Weights(fn, scale, base, norm_weight),
+        Options(iters, eps, rms_eps, norm_eps, convention),
+        stats,
+    )
 
 
 def _unpack(flat: Tensor, first: Tensor | None, second: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -199,33 +200,45 @@ def _unpack(flat: Tensor, first: Tensor | None, second: Tensor | None) -> tuple[
     return flat[:size].view(first.shape), None if second is None else flat[size:].view(second.shape)
 
 
-def _post_pre_backward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-    """The other three are this one with some arguments None."""
-    f, _, post, comb, fn, scale, base, norm_weight = arguments[4:12]
-    grad_x, grad_f, of_tokens, of_weights, of_gates = _hc_layer_backward(*arguments)
-    grad_comb, grad_post = _unpack(of_tokens, comb, post)
-    grad_fn, grad_norm = _unpack(of_weights, fn, norm_weight)
-    grad_base, grad_scale = _unpack(of_gates, base, scale)
-    return None if f is None else grad_f, grad_x, grad_post, grad_comb, grad_fn, grad_scale, grad_base, grad_norm
+def _backward(
+    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
+) -> tuple[Sources, Weights]:
+    """The gradients of the sources and of the weights, for any of the four ops."""
+    grad_x, grad_f, of_tokens, of_weights, of_gates = _hc_layer_backward(*grads, *sources, *weights, *options, stats)
+    grad_comb, grad_post = _unpack(of_tokens, sources.comb, sources.post)
+    grad_fn, grad_norm = _unpack(of_weights, weights.fn, weights.norm_weight)
+    grad_base, grad_scale = _unpack(of_gates, weights.base, weights.scale)
+    return (
+        Sources(None if sources.f is None else grad_f, grad_x, grad_post, grad_comb),
+        Weights(grad_fn, grad_scale, grad_base, grad_norm),
+    )
 
 
-def _pre_backward(
-    ctx: Any, grad_y: Any, grad_post: Any, grad_comb: Any, x: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    grads = _post_pre_backward(ctx, None, grad_y, grad_post, grad_comb, None, x, None, None, *rest)
-    return grads[1], *grads[4:]
+def _pre_backward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+    grad_y, grad_post, grad_comb, x, fn, scale, base, norm_weight, *options, stats = arguments
+    grads, weights = Gradients(y=grad_y, post=grad_post, comb=grad_comb), Weights(fn, scale, base, norm_weight)
+    of_sources, of_weights = _backward(grads, Sources(None, x), weights, Options(*options), stats)
+    return of_sources.x, *of_weights
 
 
 def _post_backward(ctx: Any, grad: Tensor, *sources: Tensor) -> tuple[Tensor | None, ...]:
-    return _post_pre_backward(ctx, grad, *[None] * 3, *sources, *[None] * 4, 1, 0.0, 0.0, 0.0, "", None)[:4]
+    return _backward(Gradients(out=grad), Sources(*sources), Weights(), Options(), None)[0]
+
+
+def _post_pre_backward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+    grads, sources, weights = Gradients(*arguments[:4]), Sources(*arguments[4:8]), Weights(*arguments[8:12])
+    of_sources, of_weights = _backward(grads, sources, weights, Options(*arguments[12:-1]), arguments[-1])
+    return *of_sources, *of_weights
 
 
 def _head_backward(ctx: Any, grad: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    *tensors, eps, rms_eps, stats = arguments
-    return _pre_backward(ctx, grad, None, None, *tensors, None, 1, eps, rms_eps, 0.0, "", stats)[:4]
+    x, fn, scale, base, eps, rms_eps, stats = arguments
+    weights, options = Weights(fn, scale, base), Options(eps=eps, rms_eps=rms_eps)
+    of_sources, of_weights = _backward(Gradients(y=grad), Sources(None, x), weights, options, stats)
+    return of_sources.x, of_weights.fn, of_weights.scale, of_weights.base
 
 
-@differentiable(_empty_pre, _reference_pre, _pre_backward, tensors=5, extras=1)
+@differentiable(_fake_forward, _reference_pre, _pre_backward, tensors=5, extras=1)
 def _hc_pre(
     x: Tensor,
     fn: Tensor,
@@ -239,14 +252,12 @@ def _hc_pre(
     convention: str,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    outputs = _empty_pre(x, fn, backend)
+    options = iters, eps, rms_eps, norm_eps, convention
     if resolve(backend, x.device) == "reference":
-        return *_reference_pre(x, fn, scale, base, norm_weight, iters, eps, rms_eps, norm_eps, convention), outputs[-1]
+        return *_reference_pre(x, fn, scale, base, norm_weight, *options), _no_stats(x)
     import mhc_res_ops.kernels.layer_forward as kernels
 
-    options = iters, eps, rms_eps, norm_eps, convention == "deepseek"
-    kernels.pre((None, x, None, None), fn, scale, base, norm_weight, (None, *outputs), options)
-    return outputs
+    return kernels.pre(None, x, None, None, fn, scale, base, norm_weight, options)[1:]
 
 
 @differentiable(lambda f, x, *_: x.new_empty(x.shape), reference.hc_post, _post_backward, tensors=4)
@@ -258,7 +269,7 @@ def _hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor, backend: str | No
     return kernels.post(f, x, post, comb)
 
 
-@differentiable(_empty_post_pre, _reference_post_pre, _post_pre_backward, tensors=8, extras=1)
+@differentiable(_fake_post_pre, _reference_post_pre, _post_pre_backward, tensors=8, extras=1)
 def _hc_post_pre(
     f: Tensor,
     x: Tensor,
@@ -275,26 +286,21 @@ def _hc_post_pre(
     convention: str,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    sources, weights, options = (f, x, post, comb), (fn, scale, base, norm_weight), (iters, eps, rms_eps, norm_eps)
-    outputs = _empty_post_pre(*sources, fn, backend)
+    options = iters, eps, rms_eps, norm_eps, convention
     if resolve(backend, x.device) == "reference":
-        return *_reference_post_pre(*sources, *weights, *options, convention), outputs[-1]
+        return *_reference_post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options), _no_stats(x)
     import mhc_res_ops.kernels.layer_forward as kernels
 
-    kernels.pre(sources, *weights, outputs, (*options, convention == "deepseek"))
-    return outputs
+    return kernels.pre(f, x, post, comb, fn, scale, base, norm_weight, options)
 
 
-@differentiable(_empty_head, _reference_head, _head_backward, tensors=4, extras=1)
+@differentiable(_fake_forward, _reference_head, _head_backward, tensors=4, extras=1)
 def _hc_head(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, rms_eps: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    y, stats = _empty_head(x, fn, backend)
     if resolve(backend, x.device) == "reference":
-        return _reference_head(x, fn, scale, base, eps, rms_eps), stats
+        return _reference_head(x, fn, scale, base, eps, rms_eps), _no_stats(x)
     import mhc_res_ops.kernels.layer_forward as kernels
 
-    kernels.pre(
-        (None, x, None, None), fn, scale, base, None, (None, y, None, None, stats), (1, eps, rms_eps, 0.0, True)
-    )
+    _, y, _, _, stats = kernels.pre(None, x, None, None, fn, scale, base, None, Options(eps=eps, rms_eps=rms_eps))
     return y, stats

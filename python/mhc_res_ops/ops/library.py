@@ -47,13 +47,17 @@ def _pull_back(reference: Function, inputs: list[Any], grads: tuple[Tensor | Non
     return [results.get(i) for i in range(len(inputs))]
 
 
-def _is_plain_eager(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether nothing traces, transforms or subclasses this call, so that the dispatcher would only pass it on."""
+def _is_plain_eager(tensors: tuple[Any, ...]) -> bool:
+    """Whether nothing traces, transforms or subclasses this call, so that the dispatcher would only pass it on.
+
+    The checks have made sure that all tensors are on the device of the first.
+    """
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or x.is_meta or x.is_neg()):
+        if x is not None and (type(x) not in _PLAIN or x.is_neg()):
             return False
     return not (
-        torch._C._len_torch_dispatch_stack()
+        tensors[0].is_meta
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -120,9 +124,10 @@ def differentiable(
         recorded: Any = type(function.__name__.removeprefix("_"), (torch.autograd.Function,), methods)
 
         def call(*arguments: Any) -> Any:
-            if torch.compiler.is_compiling() or not _is_plain_eager(arguments[:tensors]):
+            inputs = arguments[:tensors]
+            if torch.compiler.is_compiling() or not _is_plain_eager(inputs):
                 return op(*arguments)
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:tensors]):
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
                 return recorded.apply(*arguments)
             return function(*arguments)
 

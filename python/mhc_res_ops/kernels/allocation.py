@@ -1,0 +1,28 @@
+"""Allocation of tensors whose sizes a plan knows. For a few tokens it takes the host longer than the launches do."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
+
+
+def buffer(size: Sequence[int], dtype: torch.dtype) -> Buffer:
+    """A contiguous tensor, for `allocate`."""
+    return tuple(size), tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
+
+
+def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:
+    """Uninitialised tensors on the device of `beside`, and None for None."""
+    if (
+        beside.is_cuda
+        and beside.get_device() == torch._C._cuda_getDevice()
+        and not torch._C._len_torch_dispatch_stack()
+    ):
+        guards: Any = torch._C._dynamo.guards
+        empty = guards._empty_strided_cuda  # what Inductor's code calls; it takes half the time
+        return [each and empty(*each) for each in buffers]
+    return [each and beside.new_empty(each[0], dtype=each[2]) for each in buffers]

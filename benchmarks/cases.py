@@ -53,7 +53,13 @@ def both_ways(work: str, size: str, who: str, function: peers.Function, inputs: 
 
 def mhc_res_cases() -> Iterator[Case]:
     shapes = (2, 4096, 4096, 4), (16, 256, 1024, 8), (3, 1001, 3001, 4), (2, 1001, 3001, 8), (100003, 1, 101, 4)
-    for batch, tokens, width, n in (*shapes, (1500000, 1, 3, 8)):
+    for batch, tokens, width, n in (
+        *shapes,
+        (1500000, 1, 3, 8),
+        (400003, 1, 33, 3),
+        (150001, 1, 33, 8),
+        (50001, 1, 101, 8),
+    ):
         size, inputs = (
             f"{batch}, {tokens}, {width}, {n}",
             functools.partial(sample, "mhc_res", tokens, BF16, batch, n, width),
@@ -111,7 +117,7 @@ def layer_cases() -> Iterator[Case]:
         return [x, *weights]
 
     untuned = (1, 4096), (300, 4096), (2500, 4096), (40000, 4096), (30001, 1024), (9000, 2560), (6000, 5000)
-    for tokens, width in (8192, 4096), (8192, 7168), (32, 4096), *untuned, (4000, 8192), (8192, 4099):
+    for tokens, width in (8192, 4096), (8192, 7168), (32, 4096), *untuned, (4000, 8192), (8192, 4099), (30000, 1100):
         size = f"{tokens}, D = {width}"
         for who, layer in peers.LAYERS.items():
             if who != "ours" and (tokens, width) not in PEER_SIZES[who]:

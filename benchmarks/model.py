@@ -83,11 +83,12 @@ class NoExperts(torch.nn.Module):
         return hidden_states
 
 
-def mhc_with_norms(model: Any) -> Call:
-    """The forward and backward of the layers and the head, with sublayers that return their input."""
+def mhc(model: Any) -> Call:
+    """The forward and backward of the layers and the head, with sublayers and norms that return their input."""
     layers, head, config = model.model.layers, model.model.hc_head, model.config
     for layer in layers:
         layer.self_attn, layer.mlp = NoAttention(), NoExperts()
+        layer.input_layernorm = layer.post_attention_layernorm = torch.nn.Identity()
     streams = torch.randn(BATCH, LENGTH, config.hc_mult, config.hidden_size, dtype=torch.bfloat16, device=DEVICE)
     leaves, grad = (
         [streams.requires_grad_(), *layers.parameters(), *head.parameters()],
@@ -101,12 +102,6 @@ def mhc_with_norms(model: Any) -> Call:
         torch.autograd.grad(head(x), leaves, grad)
 
     return step
-
-
-def mhc(model: Any) -> Call:
-    for layer in model.model.layers:
-        layer.input_layernorm = layer.post_attention_layernorm = torch.nn.Identity()
-    return mhc_with_norms(model)
 
 
 def decode(model: Any) -> Call:
@@ -129,7 +124,6 @@ def decode(model: Any) -> Call:
 WORKS = {
     "training step": (training_step, 7),
     "mHC": (mhc, 9),
-    "mHC with norms": (mhc_with_norms, 9),
     "decode": (decode, 101),
 }
 
@@ -183,7 +177,7 @@ def run_case(work: str, who: str, compiled: Any, turn: Any) -> dict[str, float]:
 
 def write_table(setup: dict[str, str], results: dict[str, float]) -> None:
     rows = [["", *WHO], ["---", *["--:"] * len(WHO)]]
-    for name in "training step, ms", "peak memory, GiB", "mHC, ms", "mHC with norms, ms", "decode, ms":
+    for name in "training step, ms", "peak memory, GiB", "mHC, ms", "decode, ms":
         figures = [results.get(f"{name} | {who}") for who in WHO]
         rows.append([name, *("not measured" if figure is None else f"{figure:.1f}" for figure in figures)])
     versions = ", ".join(f"{name} {version}" for name, version in setup.items() if name != "gpu")

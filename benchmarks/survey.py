@@ -50,6 +50,10 @@ def calls(name: str, dtype: str, compiled: Any, counts: tuple[int, ...]) -> Iter
             )
 
 
+def times(plain: Call, compiled: Call) -> list[float]:
+    return [round(time, 1) for time in (eager_time(plain), eager_time(compiled), device_time(plain, runs=3))]
+
+
 def survey(name: str, dtype: str, ready: Any, turn: Any) -> dict[str, list[float]]:
     hash_kernels()
     compiled, usual = torch.compile(ENTRIES[name].function, fullgraph=True, dynamic=True), SIZES[name][1]
@@ -61,21 +65,20 @@ def survey(name: str, dtype: str, ready: Any, turn: Any) -> dict[str, list[float
         torch.cuda.empty_cache()
         ready.wait()
     with turn:
-        results = {
-            case: [round(time, 1) for time in (eager_time(plain), eager_time(other), device_time(plain, runs=3))]
-            for case, plain, other in calls(name, dtype, compiled, (1, usual, 10 * usual))
-        }
+        results = {case: times(*both) for case, *both in calls(name, dtype, compiled, (1, usual, 10 * usual))}
         torch.cuda.empty_cache()
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="cases whose 'op | dtype' matches this")
+    parser.add_argument(
+        "--only", default="", help="cases whose 'op | dtype' matches this; others keep their saved figures"
+    )
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("survey_results.json"))
     arguments = parser.parse_args()
     cases = [case for case in itertools.product(ENTRIES, DTYPES) if re.search(arguments.only, " | ".join(case))]
-    results: dict[str, list[float]] = {}
+    results = json.loads(arguments.out.read_text()) if arguments.only and arguments.out.exists() else {}
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         ready, turn = manager.Barrier(len(cases)), manager.Lock()

@@ -20,6 +20,7 @@ def _elapsed(call: Call) -> float:
 
 
 def _replayed(call: Call, repeats: int, runs: int) -> float:
+    torch.cuda.empty_cache()  # a graph has a pool of its own, and cannot free others while it is captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()

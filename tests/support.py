@@ -53,6 +53,7 @@ def many(count):
 
 
 def need_memory(gigabytes):
+    torch.accelerator.empty_cache()
     if torch.get_device_module(DEVICE).mem_get_info()[0] < gigabytes * 1e9:
         pytest.skip(f"needs {gigabytes} GB of device memory")
 

@@ -136,9 +136,12 @@ def hash_topk(
 
 
 def _decomposable(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` with zeros for each matrix that is not finite, and a factor [..., 1]: NaN for those, 1 for the rest."""
+    """`x` with zeros for each matrix that is not finite, and a factor [..., 1]: NaN for those, 1 for the rest.
+
+    On NVIDIA it is float64, as cuSOLVER's float32 is off by more than 2e-5 and overflows for large entries.
+    """
     finite = x.isfinite().flatten(-2).all(-1, keepdim=True)
-    return _wide(x).where(finite[..., None], 0), torch.where(finite, 1.0, torch.nan)
+    return (x.double() if x.is_cuda else _wide(x)).where(finite[..., None], 0), torch.where(finite, 1.0, torch.nan)
 
 
 def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -32,6 +32,8 @@ class Tiling(NamedTuple):
 TILING = per_chip(
     nvidia=Tiling(32, 8, 64, 128, stages=3), ascend=Tiling(32, 16, 128, 1024), interpreter=Tiling(8, 8, 256, 256)
 )
+# For one, three or five times 32 columns, which would leave much of the wider blocks empty.
+NARROW = per_chip(nvidia=Tiling(16, 8, 64, 128, warps=2, stages=3, per_sm=4), ascend=TILING, interpreter=TILING)
 MOST_HELPERS = 64
 LONGEST_SUM = 16384  # rows that one running sum of a Gram matrix covers
 # A lone pair is rotated until its Gram matrix has no more to tell, so that a few rounds finish it.
@@ -164,9 +166,10 @@ class Plan(NamedTuple):
 
 @plan
 def plan_blocks(device: torch.device, count: int, m: int, n: int, length: int) -> Plan:
-    pairs = cdiv(n, 2 * TILING.pairs)
+    tiling = NARROW if cdiv(n, 32) in (1, 3, 5) else TILING
+    pairs = cdiv(n, 2 * tiling.pairs)
     width = cdiv(n, 2 * pairs)
-    tiling = TILING._replace(pairs=max(ceil_pow2(width), TILING.least_pairs))
+    tiling = tiling._replace(pairs=max(ceil_pow2(width), tiling.least_pairs))
     room = cores(device) // 2 if ASCEND else cores(device) * max(tiling.per_sm // shrink(device), 1)
     helpers = max(min(room // (count * pairs), m // tiling.share, MOST_HELPERS), 1)
     shares = cdiv(m, helpers * LONGEST_SUM) * helpers

@@ -27,7 +27,7 @@ def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def svdvals(x: Tensor) -> Tensor:
-    """S of `svd`, sooner."""
+    """S of `svd`, without the work on the vectors."""
     _, backend = _check(x)
     return _svd(x, None, _needs_grad(x), backend)[1]
 
@@ -76,26 +76,31 @@ def _ratio(a: Tensor, b: Tensor) -> Tensor:
     return (a / b).where(a != 0, 0)
 
 
+def _padded(grad: Tensor, side: int) -> Tensor:
+    """In float32, with zeros for the columns past the rank."""
+    missing = side - grad.shape[-1]
+    return torch.nn.functional.pad(grad.float(), (0, missing)) if missing else grad.float()
+
+
 def _gradient(grads: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
     """The gradient of x = U S Vh, from those of the leading columns of U, values of S and rows of Vh."""
-    side, sides = s.shape[-1], (u, vh.mT)
-    grad_u, grad_s, grad_v = (
-        None if grad is None else torch.nn.functional.pad(grad.float(), (0, side - grad.shape[-1]))
-        for grad in (grads[0], grads[1], None if grads[2] is None else grads[2].mT)
-    )
+    side, s_row, s_column = s.shape[-1], s[..., None, :], s[..., None]
+    by_column = grads[0], grads[1], None if grads[2] is None else grads[2].mT
+    grad_u, grad_s, grad_v = (None if grad is None else _padded(grad, side) for grad in by_column)
     grad_s = torch.zeros_like(s) if grad_s is None else grad_s
     if grad_u is None and grad_v is None:
         return u * grad_s[..., None, :] @ vh
-    pairs = list(zip(sides, (grad_u, grad_v), strict=True))
-    along = [s.new_zeros(side, side) if grad is None else basis.mT @ grad for basis, grad in pairs]
-    a, b = (product - product.mT for product in along)
-    s_row, s_column = s[..., None, :], s[..., None]
-    core = (_ratio(a + b, s_row - s_column) + _ratio(a - b, s_row + s_column)) / 2 + grad_s.diag_embed()
+    along_u = s.new_zeros(side, side) if grad_u is None else u.mT @ grad_u
+    along_v = s.new_zeros(side, side) if grad_v is None else vh @ grad_v
+    # (a * s[j] + b * s[i]) / (s[j]^2 - s[i]^2), without squares that could overflow
+    share = s_row / (s_row + s_column).clamp_min(torch.finfo(s.dtype).tiny)
+    turns = torch.lerp(along_v - along_v.mT, along_u - along_u.mT, share)
+    core = _ratio(turns, s_row - s_column) + grad_s.diag_embed()
     # On the longer side, the gradient also has a part outside the span of the vectors.
     if grad_v is not None and vh.shape[-1] > side:
-        return u @ (core @ vh + _ratio(grad_v - vh.mT @ along[1], s_row).mT)
+        return u @ (core @ vh + _ratio(grad_v - vh.mT @ along_v, s_row).mT)
     if grad_u is not None and u.shape[-2] > side:
-        return (u @ core + _ratio(grad_u - u @ along[0], s_row)) @ vh
+        return (u @ core + _ratio(grad_u - u @ along_u, s_row)) @ vh
     return u @ core @ vh
 
 

@@ -19,8 +19,7 @@ SHOWN = {
     **{work: [*LAYER_SIZES, "32, D = 4096"] for work in ("hc_post_pre", "hc_pre", "hc_post")},
     "mhc_res": ["2, 4096, 4096, 4", "16, 256, 1024, 8", "3, 1001, 3001, 4", "1500000, 1, 3, 8"],
     "hc_split_sinkhorn": ["262144, n = 4", "8192, n = 4"],
-    "hc_split_sinkhorn + backward": ["262144, n = 4"],
-    "sinkhorn": ["1024, 64, 64", "4096, 16, 16", "262144, 4, 4"],
+    "sinkhorn": ["1024, 64, 64", "4096, 16, 16"],
     "hash_topk": ["131072", "8192"],
     "svd": [
         *["64, 512, 256", "16, 256, 256", "64, 128, 128", "256, 64, 64", "1024, 32, 32", "4096, 16, 16"],
@@ -63,7 +62,7 @@ def speed_table(results: Results) -> str:
         for size in sizes:
             row, name = row_of(results, work, size), work if size == sizes[0] else ""
             lines.append([name, size, number(row.ours), number(row.theirs), row.peer, f"{row.theirs / row.ours:.2f}"])
-    return markdown(["Work", "Size", "Ours", "Best peer", "", "Ratio"], "llrrlr", lines)
+    return markdown(["Work", "Size", "Ours", "Fastest peer timed", "", "Ratio"], "llrrlr", lines)
 
 
 def accuracy_table(results: Results) -> str:
@@ -84,7 +83,7 @@ def draw(results: Results) -> None:
     bars = axes.barh([f"{row.work} ({row.size})" for row in rows], ratios)
     axes.bar_label(bars, [f"{ratio:.1f}x {row.peer}" for ratio, row in zip(ratios, rows, strict=True)], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="speed on an H100, where the best peer is 1", xlim=(0, 1.4 * max(ratios)))
+    axes.set(xlabel="speed on an H100, where the fastest peer timed is 1", xlim=(0, 1.4 * max(ratios)))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 

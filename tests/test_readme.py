@@ -11,3 +11,4 @@ def test_example():
     exec(code, names)
     assert names["h"].grad.shape == (4, 4)
     assert names["streams"].isfinite().all()
+    assert names["s"].shape == (16, 8)

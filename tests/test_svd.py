@@ -132,6 +132,16 @@ def test_lost_columns_are_replaced_in_blocks(kernels):
         assert_decomposes(x.to(DEVICE))
 
 
+@pytest.mark.parametrize("side", [32, 33, 65])
+def test_no_loop_over_the_batch(kernels, side):
+    def launches(count):
+        with mock.patch.object(svd_blocks.Launch, "__call__") as launch:
+            ops.svd(torch.empty(count, side, side, device=DEVICE))
+        return launch.call_count
+
+    assert launches(1000) == launches(1) > 0
+
+
 @pytest.mark.accelerator
 @pytest.mark.parametrize("seed", range(30))
 def test_sweep_of_sizes(kernels, seed):

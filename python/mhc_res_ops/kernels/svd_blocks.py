@@ -177,7 +177,10 @@ def plan_blocks(device: torch.device, count: int, m: int, n: int, length: int) -
     sizes = count, m, n, length, width, pairs, shares, sweeps
 
     def launch(grid: int, turn: int, team: int, phase: tl.constexpr) -> Launch:
-        return Launch(svd_blocks_kernel, grid, *sizes, turn, team, warps=tiling.warps, PHASE=phase.value, T=tiling)
+        scalars, together = (*sizes, turn, team), phase is ALL
+        return Launch(
+            svd_blocks_kernel, grid, *scalars, warps=tiling.warps, together=together, PHASE=phase.value, T=tiling
+        )
 
     if ASCEND:
         cube = programs(count * pairs * shares, device, cube=True)
@@ -186,5 +189,4 @@ def plan_blocks(device: torch.device, count: int, m: int, n: int, length: int) -
     else:
         team = 1 if INTERPRETED else min(pairs * helpers, room)  # the interpreter runs programs in turn
         launches = [launch(min(count, room // team) * team, turns, team, ALL)]
-        launches[0].options["launch_cooperative_grid"] = True  # all programs run at once, so that they may wait
     return Plan(launches, pairs, pairs * shares * 4 * tiling.pairs * width, turns)

@@ -263,3 +263,8 @@ def test_sides_over_1024_take_torch_linalg(kernels):
 def test_bad_rank(rank, error):
     with pytest.raises(error, match=r"^rank must .* got "):
         ops.svd(torch.ones(5, 3), rank=rank)
+
+
+def test_sparse_matrices_with_exact_cancellations(kernels):
+    x = torch.randint(-1, 2, (200, 4, 4)) * (torch.rand(200, 4, 4) < 0.4)
+    assert_decomposes(x.float().to(DEVICE))

@@ -16,6 +16,12 @@ ALIGN = tl.constexpr(8)  # divides the length of a column in memory
 
 
 @triton.jit
+def aligned_rows(m: tl.tensor) -> tl.tensor:
+    """The rows that a column of X V takes in memory. That of V follows them."""
+    return tl.cdiv(tl.cast(m, tl.int64), ALIGN) * ALIGN
+
+
+@triton.jit
 def _parts(pair: tl.tuple, PAIRS: tl.constexpr) -> tl.tuple:
     """The pair's columns as one tile, or for Ascend's copy engine as one per block.
 

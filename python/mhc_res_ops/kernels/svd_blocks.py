@@ -105,7 +105,7 @@ def _run_phase(
     x += matrix * n * (length // ALIGN * ALIGN)
     gram, stamp = grams + (matrix * pairs + index) * shares * size, stamps + matrix * (pairs + 1) + index
     if PHASE == GRAM:
-        rows = tl.cdiv(tl.cast(m, tl.int64), ALIGN) * ALIGN
+        rows = block_pair.aligned_rows(m)
         block_pair.gram(x, (length, rows), pair, _steps(rows, share, shares, T.rows), gram + share * size, T)
     elif PHASE == SOLVE:
         squares += (matrix + tl.minimum(turn, 1) * count) * n
@@ -135,7 +135,8 @@ def svd_blocks_kernel(
 ) -> None:
     """One phase of round `turn`, or ALL phases of that many rounds with `team` programs to a matrix.
 
-    x is [count, n, length]. squares [2, count, n] gets the columns' squared lengths, at the start and at the end.
+    x is [count, n, length]. squares [2, count, n] gets the columns' squared lengths, at the start and at the end,
+    which is why two rounds always run.
     stamps [count, pairs + 1] starts as zeros, and holds 1 + the last round that rotated, then the team's arrivals.
     """
     buffers, sizes = (x, grams, squares, stamps), (count, m, n, length, width, pairs, shares, sweeps)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from . import jacobi
-from .block_pair import ALIGN
+from .block_pair import aligned_rows
 from .columns import View
 from .platform import Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .primitives import largest, maximum, store
@@ -40,7 +40,7 @@ def svd_start_kernel(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each column of x / unit, then from the next multiple of ALIGN that of the identity, as far as `length` goes.
+    """Each column of x / unit, then after `aligned_rows` that of the identity, as far as `length` goes.
 
     Every entry gets noise, at most its own last bit or far below the last bit of the largest. Equal, zero or tiny rows
     would otherwise take several times the sweeps, as the spare columns shrink to nothing one after the other.
@@ -58,7 +58,7 @@ def svd_start_kernel(
         scattered = jacobi.scatter(down_by + row.to(tl.float32), across_by + column.to(tl.float32))
         size = jacobi.noise_size(m) * tl.where(down_by < rows.to(tl.float32), 1.0, 0.0)
         values += scattered * (size + tl.abs(values) * 2.0**-22)
-        diagonal = (row - column - tl.cdiv(tl.cast(m, tl.int64), ALIGN) * ALIGN).to(tl.float32)
+        diagonal = (row - column - aligned_rows(m)).to(tl.float32)
         values += tl.where(across_by - down_by == diagonal, 1.0, 0.0)
         at = columns + (matrix * n + column + slot) * length + row + lane
         tl.store(at, values, mask=inside & (lane < _up_to(length, row, ROWS)))
@@ -138,7 +138,7 @@ def svd_finish_kernel(
         if u is not None:
             source = tl.load(order + matrix * n + first + slot, mask=inside, other=0)
             starts = columns + matrix * n * length + source[:, None] * length
-            of_v = starts + tl.cdiv(tl.cast(m, tl.int64), ALIGN) * ALIGN
+            of_v = starts + aligned_rows(m)
             zeros = tl.zeros((COLUMNS, ROWS), tl.float32)
             total, most, least = zeros, zeros, zeros
             for row in range(0, n, ROWS):

@@ -1,5 +1,6 @@
-"""Allocation of tensors whose sizes a plan knows. For a few tokens it takes the host longer than the launches do."""
+"""Allocation of results and working memory. For a few tokens it takes the host longer than the launches do."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor
 Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
 
 
-def buffer(size: Sequence[int], dtype: torch.dtype) -> Buffer:
+@functools.lru_cache(maxsize=4096)
+def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Buffer:
     """A contiguous tensor, for `allocate`."""
     return tuple(size), tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
 
@@ -26,3 +28,8 @@ def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:
         empty = guards._empty_strided_cuda  # what Inductor's code calls; it takes half the time
         return [each and empty(*each) for each in buffers]
     return [each and beside.new_empty(each[0], dtype=each[2]) for each in buffers]
+
+
+def empty(beside: Tensor, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """One contiguous tensor, by `allocate`."""
+    return allocate(beside, (buffer(size, dtype),))[0]

@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .allocation import empty
 from .lanes import tile_rows
 from .platform import ASCEND, Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .primitives import exp, largest, maximum, minimum, reciprocal, store
 
 # (slots in a tile, logits in a tile, warps). NVIDIA's forward reads only the chosen logits.
 FORWARD = per_chip(nvidia=(128, 2**30, 4), ascend=(1024, 8192, 4), interpreter=(1024, 2**30, 4))
-BACKWARD = per_chip(nvidia=(32, 1024, 1), ascend=(512, 4096, 4), interpreter=(512, 8192, 1))
+BACKWARD = per_chip(nvidia=(32, 2048, 1), ascend=(512, 4096, 4), interpreter=(512, 8192, 1))
 MOST_COLUMNS = 512  # of the logits in one tile
 LEAST_SLOTS = per_chip(nvidia=1, ascend=8)  # the 950 gets sums over 2 or 4 wrong
 
@@ -142,6 +143,32 @@ def _spread(values: tl.tensor, columns: tl.tensor, k: tl.tensor, COLUMNS: tl.con
     return tl.where(tl.arange(0, COLUMNS)[None, :].to(tl.float32) == column, value, 0.0)
 
 
+@triton.jit
+def _fill_rows(
+    out: tl.tensor,
+    ids: tl.tensor,
+    values: tl.tensor,
+    live: tl.tensor,
+    experts: tl.tensor,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The inverse of `_pick`: rows of zeros, with the values of the first K slots added at their `ids`."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    for first in range(0, experts, COLUMNS):
+        total = tl.zeros((ids.shape[0], COLUMNS), tl.float32)
+        if ASCEND:  # whole rows again
+            offsets = (ids - first).to(tl.float32)
+            for k in range(1, K):
+                total += _spread(values, offsets, k, COLUMNS)
+            total += _spread(values, offsets, 0, COLUMNS)  # what a loop carries would be stored one value at a time
+        store(out + first + column, total, live & (first + column < experts))
+    if not ASCEND:  # over the zeros, while they are in L2; slots with the same expert write the same sum
+        sums = tl.sum(tl.where(ids[:, :, None] == ids[:, None, :], values[:, None, :], 0.0), 2)
+        tl.debug_barrier()
+        store(out + ids, sums, live & (tl.arange(0, ids.shape[1])[None, :] < K))
+
+
 @triton.jit(do_not_specialize=["tokens", "vocabulary"])
 def hash_topk_backward_kernel(
     logits: tl.tensor,
@@ -160,7 +187,7 @@ def hash_topk_backward_kernel(
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes whole rows of grad_logits, adding one slot after another, so repeated experts need no atomics."""
+    """A program writes whole rows of grad_logits, so repeated experts need no atomics."""
     lane, slot = tl.arange(0, GROUP)[:, None], tl.arange(0, SLOTS)[None, :]
     strides = (logits_stride, table_stride)
     for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
@@ -171,15 +198,8 @@ def hash_topk_backward_kernel(
         live = lane < rows[1]
         grads = tl.load(grad_weights + (rows[0] + lane) * grad_stride + slot, mask=live & (slot < K), other=0.0)
         grads = weights * (grads - tl.sum(grads * weights, 1, keep_dims=True)) * slopes
-        grads = tl.where(routed > 0, grads, 0.0)
-        for first in range(0, experts, COLUMNS):
-            column = tl.arange(0, COLUMNS)[None, :]
-            offsets = (ids - first).to(tl.float32)
-            total = tl.zeros((GROUP, COLUMNS), tl.float32)
-            for k in range(1, K):
-                total += _spread(grads, offsets, k, COLUMNS)
-            total += _spread(grads, offsets, 0, COLUMNS)  # Ascend stores what a loop carries one value at a time
-            store(grad_logits + (rows[0] + lane) * experts + first + column, total, live & (first + column < experts))
+        grads = tl.where((routed > 0) & (slot.to(tl.float32) < K), grads, 0.0)
+        _fill_rows(grad_logits + (rows[0] + lane) * experts, ids, grads, live, experts, K, COLUMNS)
 
 
 def _adjacent(x: Tensor) -> Tensor:
@@ -211,6 +231,6 @@ def forward(inputs: tuple[Tensor, ...], weights: Tensor, ids: Tensor, shared_wei
 
 
 def backward(inputs: tuple[Tensor, ...], grad: Tensor) -> Tensor:
-    grad, grad_logits = _adjacent(grad), inputs[0].new_empty(inputs[0].shape)
+    grad, grad_logits = _adjacent(grad), empty(grad, *inputs[0].shape, dtype=inputs[0].dtype)
     _run(True, inputs, (grad, grad_logits), inputs[2].shape[1], grad.stride(0))
     return grad_logits

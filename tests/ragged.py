@@ -7,15 +7,15 @@ import torch
 from mhc_res_ops.cli.entries import ENTRIES
 from support import DEVICE, forward_backward, on_device
 
-BF16, F32 = torch.bfloat16, torch.float32
-_LAYER = [(3, BF16, 4, 1001), (131, BF16, 4, 1001), (133, F32, 3, 328)]
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+_LAYER = [(3, BF16, 4, 1001), (131, BF16, 4, 1001), (133, F32, 3, 328), (133, F16, 4, 300)]
 # Arguments of each entry's `sample`, chosen so that every kernel and schedule runs.
 SIZES = {
     "mhc_res": [(7, BF16, 3, 4, 1301), (1, BF16, 1001, 8, 3), (3, F32, 77, 3, 11)],
     "hc_split_sinkhorn": [(37, F32, 4), (131, BF16, 3)],
     "hc_pre": _LAYER,
     "hc_post": _LAYER,
-    "hc_post_pre": [*_LAYER, (147, BF16, 5, 200)],
+    "hc_post_pre": [*_LAYER, (147, BF16, 5, 200), (147, BF16, 7, 200)],
     "hc_head": _LAYER[:2],
     "sinkhorn": [(37, F32, 5, 3), (5, BF16, 9, 33), (2, F32, 201, 131)],
     "hash_topk": [(37, F32, 257, 6), (131, BF16, 5, 3)],

@@ -47,6 +47,14 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def captured(call):
+    """A graph of the call, and the results that its replays fill."""
+    module = torch.get_device_module(DEVICE)
+    graph = module.NPUGraph() if DEVICE.type == "npu" else module.CUDAGraph()
+    with module.graph(graph):
+        return graph, call()
+
+
 def many(count):
     """`count` items, or fewer in triton-ascend's slow interpreter. The compile gate checks that chip's grids."""
     return 1300 if DEVICE.type == "cpu" and installed_triton() == "npu" else count

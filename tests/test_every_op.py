@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mhc_res_ops
 from mhc_res_ops.cli.compare import as_tuple, gradients, is_floating, random_grads, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, assert_accurate, assert_same_bits, each_dtype, forward_backward, on_device
+from support import DEVICE, assert_accurate, assert_same_bits, captured, each_dtype, forward_backward, on_device
 
 pytestmark = pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
 
@@ -111,6 +111,16 @@ def test_each_output_alone_passes_its_gradient(entry, backend):
         assert_close(gradients([as_tuple(entry.function(*arguments))[index]], arguments, [grad]), expected)
 
 
+def test_batched_gradients(entry, kernels):
+    """A vectorised Jacobian hands the backward tensors without storage, which only the dispatcher can take apart."""
+    arguments = sample(entry, 2)
+    output = as_tuple(entry.function(*arguments))[0]
+    grad = torch.randn_like(output)
+    (one,) = torch.autograd.grad(output, arguments[0], grad, retain_graph=True)
+    (both,) = torch.autograd.grad(output, arguments[0], torch.stack([grad, -grad]), is_grads_batched=True)
+    assert_close(both, [one, -one])
+
+
 def test_nothing_is_written_outside_the_results(entry, kernels):
     class Fenced(TorchDispatchMode):
         """Puts a margin around every buffer that our ops allocate."""
@@ -207,7 +217,6 @@ def test_bad_tensors_are_named(entry):
 @pytest.mark.accelerator
 def test_graph_capture_on_a_side_stream(entry, kernels):
     """Capture fails if a launch leaves the current stream or makes the host wait."""
-    module = torch.get_device_module(DEVICE)
     values, fresh = entry.sample(37, torch.float32), sample(entry, 37)
     grads = random_grads(as_tuple(entry.function(*fresh)))
 
@@ -217,15 +226,22 @@ def test_graph_capture_on_a_side_stream(entry, kernels):
 
     expected = step(fresh)
     arguments = on_device(*values)
-    graph = module.NPUGraph() if DEVICE.type == "npu" else module.CUDAGraph()
-    with module.graph(graph):
-        results = step(arguments)
+    graph, results = captured(lambda: step(arguments))
     with torch.no_grad():
         for x, new in zip(arguments, fresh, strict=True):
             if isinstance(x, torch.Tensor):
                 x.copy_(new)
     graph.replay()
     assert_same_bits(results, expected)
+
+
+@pytest.mark.accelerator
+def test_compiled_into_graphs(entry, kernels):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *xs: entry.function(*xs), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records and replays
+        arguments = sample(entry, 37)
+        assert_close(forward_backward(compiled, arguments), forward_backward(entry.function, arguments))
 
 
 @pytest.mark.accelerator

@@ -8,7 +8,17 @@ import torch
 from mhc_res_ops import hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, reference
 from mhc_res_ops.cli.compare import as_tuple, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
+from mhc_res_ops.sharding import hc_pre_through
+from support import (
+    DEVICE,
+    DTYPES,
+    assert_accurate,
+    assert_same_bits,
+    each_dtype,
+    forward_backward,
+    need_memory,
+    on_device,
+)
 
 PRE, POST, POST_PRE, HEAD = (ENTRIES[name] for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"))
 TOKENS = 6 if DEVICE.type == "cpu" else 150  # past the decode schedule
@@ -67,7 +77,7 @@ def test_tokens_longer_than_a_piece_of_work_holds(kernels, norm):
     assert relative_error(y, reference.hc_pre(*arguments, norm_weight=weight)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.accelerator), 5])
+@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.accelerator), 5, 7])
 def test_partial_sums_in_borrowed_memory(kernels, n):
     """With this many, the backward takes the tokens in parts, and keeps a part's sums in the next one's gradient."""
     tokens, width = (70, 64) if DEVICE.type == "cpu" else (20001, 2048)
@@ -92,6 +102,44 @@ def test_exact_at_any_logit_spread(kernels, std):
 def test_streams_of_any_size(kernels, factor):
     x, *weights = PRE.sample(5, torch.bfloat16)
     assert_accurate(PRE, (x * factor, *weights))
+
+
+@pytest.mark.parametrize("tokens", [2, TOKENS])
+@pytest.mark.parametrize(
+    ("dtype", "of_x", "of_fn"),
+    [
+        (torch.float32, 1e15, 1e-25),
+        (torch.float32, 1e-15, 1e25),
+        (torch.float16, 1e4, 1e-25),
+        (torch.float16, 1e-4, 1e25),
+    ],
+    ids=str,
+)
+def test_projection_keeps_float32_accuracy_at_any_scale(kernels, tokens, dtype, of_x, of_fn):
+    """The matrix units get float16 parts. Columns and rows of very different sizes share a slice, and all count."""
+    x, fn, scale, base = PRE.sample(tokens, torch.float32, 3, 40)
+    columns = torch.logspace(-8 if dtype == torch.float32 else -2, 0, 40)
+    fn = (fn.view(15, 3, 40) / columns).flatten(1) * of_fn
+    fn[3:6] *= 1e-12
+    arguments = (x * columns * of_x).to(dtype), fn, scale * torch.tensor([1, 1e12, 1]) / (of_fn * 6), base
+    exact = reference.hc_pre(*[value.double() for value in arguments], rms_eps=0.0)
+    for actual, expected in zip(hc_pre(*on_device(*arguments), rms_eps=0.0)[1:], exact[1:], strict=True):
+        assert relative_error(actual, expected) < 2e-6
+
+
+def test_streams_passed_through_pre_get_one_gradient(backend):
+    def gradients(pre):
+        def step(x, *weights):
+            x, *rest = pre(x, *weights, sinkhorn_iters=3, eps=1e-6, rms_eps=1e-6)
+            return x * 2, *rest
+
+        return forward_backward(step, arguments)
+
+    arguments = on_device(*PRE.sample(TOKENS, torch.float32, 4, 40))
+    expected = gradients(lambda x, *weights, **options: (x, *hc_pre(x, *weights, **options)))
+    torch.testing.assert_close(gradients(hc_pre_through), expected)
+    x, y, _, _ = hc_pre_through(*arguments, sinkhorn_iters=3, eps=1e-6, rms_eps=1e-6)
+    assert (x.grad_fn is y.grad_fn) == (backend != "reference")
 
 
 def test_bfloat16_layer_rounds_as_float32_arithmetic_does(kernels):
@@ -179,7 +227,7 @@ def test_bad_arguments(function, change, message):
 
 
 @pytest.mark.accelerator
-@pytest.mark.parametrize(("tokens", "width"), [(4097, 4096), (2500, 7168), (3001, 1001), (300, 20000)])
+@pytest.mark.parametrize(("tokens", "width"), [(4097, 4096), (2500, 7168), (3001, 1001), (3001, 1100), (300, 20000)])
 def test_real_sizes(kernels, tokens, width):
     """Here the two forward passes run at the same time, so a missing wait would show as changing bits."""
     with DEVICE:
@@ -198,6 +246,15 @@ def test_real_sizes(kernels, tokens, width):
     for _ in range(10):
         hc_post_pre(*other)  # leaves other values in the memory that the next call gets
         assert_same_bits(hc_post_pre(*arguments[:-1], norm_weight=arguments[-1]), first[:4])
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("n", range(1, 9))
+@each_dtype
+def test_every_schedule_at_a_real_width(kernels, n, dtype):
+    """Whole slices of fn, which must fit on chip, and more than one of them."""
+    for entry in PRE, POST_PRE, HEAD:
+        assert_accurate(entry, entry.sample(131, dtype, n, 1032))
 
 
 @pytest.mark.accelerator

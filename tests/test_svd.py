@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import mhc_res_ops as ops
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from mhc_res_ops.kernels import svd_blocks, svd_on_chip
-from support import DEVICE, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
+from mhc_res_ops.kernels import svd_backward, svd_blocks, svd_on_chip
+from support import DEVICE, assert_accurate, assert_same_bits, captured, forward_backward, need_memory, on_device
 
 ON_CPU = DEVICE.type == "cpu"
 # Shapes that take each path: on chip, as one pair of blocks that two programs share, and as several pairs.
@@ -168,6 +168,15 @@ def test_over_2_31_elements(kernels, shape):
 
 
 @pytest.mark.accelerator
+def test_gradient_over_2_31_elements(kernels):
+    """The gradient of half the sum of S squared is x."""
+    need_memory(50)
+    x = torch.randn(2**13 + 1, 2**16, 4, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    s = ops.svdvals(x)
+    assert relative_error(torch.autograd.grad(s, x, s)[0][-1], x[-1]) < 0.01
+
+
+@pytest.mark.accelerator
 @pytest.mark.parametrize("shape", [(64, 512, 256), (100, 65, 65), (1, 1024, 1024), (2, 200, 3000), (99, 60, 33)])
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 1), (torch.bfloat16, None)], ids=str)
 def test_working_memory(kernels, shape, dtype, rank):
@@ -183,10 +192,8 @@ def test_working_memory(kernels, shape, dtype, rank):
 @pytest.mark.parametrize("shape", [(3, 200, 130), (300, 70, 100), (2, 5000, 20)])
 def test_blocks_give_the_same_bits_every_run_and_in_a_graph(kernels, shape):
     x = torch.randn(shape, device=DEVICE)
-    expected, module = ops.svd(x), torch.get_device_module(DEVICE)
-    graph = module.NPUGraph() if DEVICE.type == "npu" else module.CUDAGraph()
-    with module.graph(graph):
-        results = ops.svd(x)
+    expected = ops.svd(x)
+    graph, results = captured(lambda: ops.svd(x))
     for _ in range(10):
         graph.replay()
         assert_same_bits(results, expected)
@@ -226,6 +233,40 @@ def test_values_and_gradients_at_any_rank(backend, shape, rank):
     assert_accurate(ENTRIES["svd"], [x], rank=rank)
     leading = ops.svd(x.to(DEVICE), rank=rank)
     assert_same_bits(leading, [factor.detach() for factor in ops.svd(*on_device(x), rank=rank)])
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["tall", "wide"])
+@pytest.mark.parametrize("used", [(0, 1, 2), (0,), (1,), (2,)], ids=str)
+def test_gradient_of_factors_that_span_several_tiles(kernels, wide, used):
+    """From exact factors, so that no error of the forward hides one of the backward."""
+    m, n, rank = (600, 35, 19) if ON_CPU else (5000, 150, 70)
+    x = with_spectrum(m, n, torch.arange(n) + 1.0)[None]
+    x = (x.mT if wide else x).requires_grad_()
+    leading = ops.reference.svd(x, rank=rank)
+    grads = [torch.randn(y.shape) if i in used else None for i, y in enumerate(leading)]
+    (expected,) = torch.autograd.grad([leading[i] for i in used], x, [grads[i].double() for i in used])
+    factors = [y.float().to(DEVICE) for y in ops.reference.svd(x.detach())]
+    grads = [None if grad is None else grad.to(DEVICE) for grad in grads]
+    assert relative_error(svd_backward.backward(grads, factors, rank, torch.float32), expected) < 1e-5
+
+
+@pytest.mark.accelerator
+def test_gradient_ignores_the_matmul_precision(kernels):
+    x = on_device(torch.randn(3, 200, 64))
+    expected = forward_backward(ops.svd, x)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_same_bits(forward_backward(ops.svd, x), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_gradient_at_any_scale(kernels, scale):
+    x = with_spectrum(5, 3, torch.tensor([3.0, 2, 1])).float()
+    *_, expected = forward_backward(lambda x: ops.svd(x)[::2], on_device(x))
+    *_, gradient = forward_backward(lambda x: ops.svd(x)[::2], on_device(x * scale))
+    assert relative_error(gradient * scale, expected) < 1e-5
 
 
 def test_gradient_is_that_of_torch_linalg_svd(backend):

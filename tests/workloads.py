@@ -89,7 +89,7 @@ def hash_topk():
 def svd():
     train(ops.svd, empty(70001, 4, 4))
     train(ops.svd, empty(1000, 29, 60, dtype=BF16))
-    ops.svd(empty(2, 1024, 1024))
+    train(ops.svd, empty(2, 1024, 1024))
     ops.svdvals(empty(70001, 7, 1001, dtype=F16).detach())
 
 

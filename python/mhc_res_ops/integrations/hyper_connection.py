@@ -7,7 +7,7 @@ from transformers.utils.versions import require_version
 
 from ..ops import require
 from ..ops.split_sinkhorn import MAX_STREAMS, check_options
-from ..sharding import hc_post, hc_post_pre, hc_pre
+from ..sharding import hc_post, hc_post_pre, hc_pre, hc_pre_through
 
 require_version("transformers>=5.17", "mhc_res_ops.patch needs a later transformers: pip install -U transformers")
 
@@ -39,7 +39,7 @@ class Connection(Patched):
         check_options(self.hc_sinkhorn_iters, self.hc_eps, "deepseek")
 
     def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
-        """`hc_pre` or `hc_post_pre` with this module's parameters, and the options that its config gave it."""
+        """A form of `hc_pre`, with this module's parameters, and the options that its config gave it."""
         iters, eps, rms_eps = self.hc_sinkhorn_iters, self.hc_eps, norm_eps(self.input_norm)
         return op(*sources, self.fn, self.scale, self.base, sinkhorn_iters=iters, eps=eps, rms_eps=rms_eps, **norm)
 
@@ -71,7 +71,7 @@ def enter_sublayer(
     fuses_norm = _is_bare(norm) and type(norm) is stock_norm
     fused = {"norm_weight": norm.weight, "norm_eps": norm_eps(norm)} if fuses_norm else {}
     if after is None:
-        y, post, comb = connection.run(hc_pre, x, **fused)
+        x, y, post, comb = connection.run(hc_pre_through, x, **fused)
     else:
         x, y, post, comb = connection.run(hc_post_pre, after[0], x, *after[1:], **fused)
     return x, y if fuses_norm else norm(y), post, comb

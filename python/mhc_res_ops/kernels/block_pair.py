@@ -10,7 +10,8 @@ import triton.language as tl
 
 from . import jacobi
 from .platform import ASCEND
-from .primitives import dot, maximum
+from .primitives import maximum
+from .products import dot_floats
 
 ALIGN = tl.constexpr(8)  # divides the length of a column in memory
 
@@ -54,25 +55,6 @@ def _corner(small: tl.tensor, rows: tl.tuple, columns: tl.tuple, PAIRS: tl.const
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, SYMMETRIC: tl.constexpr = False) -> tl.tensor:
-    """total + a @ b. If SYMMETRIC, only its symmetric part is right.
-
-    On NVIDIA each operand is two TF32 parts. Triton's own tf32x3 spends twice the instructions on splitting them.
-    """
-    if ASCEND:
-        total = dot(a, b, total)
-    else:
-        high = [((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True) for x in (a, b)]
-        if SYMMETRIC:
-            small = tl.dot((a - high[0]) * 2.0, high[1], input_precision="tf32")
-        else:
-            small = tl.dot(a - high[0], high[1], input_precision="tf32")
-            small = tl.dot(high[0], b - high[1], small, input_precision="tf32")
-        total += tl.dot(high[0], high[1], small, input_precision="tf32")
-    return total
-
-
-@triton.jit
 def gram(x: tl.tensor, lengths: tl.tuple, pair: tl.tuple, steps: tl.tuple, out: tl.tensor, T: tl.constexpr) -> None:
     """The Gram matrix of the rows in a range of steps."""
     parts, sums = _parts(pair, T.pairs), ()
@@ -85,7 +67,7 @@ def gram(x: tl.tensor, lengths: tl.tuple, pair: tl.tuple, steps: tl.tuple, out: 
             at, mask = _rows(x, lengths, parts[i], step, T.rows)
             tiles += (tl.load(at, mask=mask, other=0.0),)
         for k in tl.static_range(COUNT * COUNT):
-            added += (_product(tiles[k // COUNT], tiles[k % COUNT].T, sums[k], True),)
+            added += (dot_floats(tiles[k // COUNT], tiles[k % COUNT].T, sums[k], True),)
         sums = added
     for k in tl.static_range(COUNT * COUNT):
         at, mask = _corner(out, parts[k // COUNT], parts[k % COUNT], T.pairs)
@@ -112,9 +94,9 @@ def rotate(x: tl.tensor, lengths: tl.tuple, pair: tl.tuple, steps: tl.tuple, q: 
             turned = tl.zeros_like(tiles[0])
             if ASCEND:
                 for i in tl.static_range(COUNT):
-                    turned = _product(corners[i * COUNT + j].T, tiles[i], turned)
+                    turned = dot_floats(corners[i * COUNT + j].T, tiles[i], turned)
             else:  # they also want the second operand's summed index adjacent
-                turned = _product(tiles[0].T, change, turned.T).T + tiles[0] * kept
+                turned = dot_floats(tiles[0].T, change, turned.T).T + tiles[0] * kept
             tl.store(places[j][0], turned, mask=places[j][1])
 
 

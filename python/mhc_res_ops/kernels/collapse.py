@@ -107,7 +107,8 @@ def _pre_from_partials(
 ) -> tl.tuple:
     """`partials` points at one token's lane."""
     _iters, eps, rms_eps = options
-    STEP: tl.constexpr = min(padded(SLICES), 32)  # every warp sums by itself, without barriers
+    # Every warp sums by itself, without barriers, unless there is too much to read four times.
+    STEP: tl.constexpr = min(padded(SLICES), 32 if SLICES * (S.N + 1) < 600 else 128)
     sums = ()
     for k in tl.static_range(S.N + 1):
         total = tl.zeros((STEP,), tl.float32)

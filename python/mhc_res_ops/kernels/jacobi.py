@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .platform import ASCEND
-from .primitives import largest, maximum, minimum, reciprocal
+from .primitives import largest, maximum, reciprocal, unit_of
 
 # Lengths are in units of the matrix's largest entry. A column shorter than LOST has no direction left and gets NOISE,
 # which the rotations turn into one more vector of the basis. A singular value under ZERO may be that noise, and is 0.
@@ -18,13 +18,6 @@ LOST, NOISE, ZERO = tl.constexpr(2.0**-36), tl.constexpr(2.0**-27), tl.constexpr
 CONVERGED = tl.constexpr(2e-10)
 _NEGLIGIBLE = tl.constexpr(1e-14)  # a squared cosine that rounding alone gives
 _TINY = tl.constexpr(2.0**-90)
-
-
-@triton.jit
-def unit_of(peak: tl.tensor) -> tl.tensor:
-    """A power of two close to a matrix's largest magnitude, so that dividing by it is exact."""
-    power = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return minimum(maximum(power, 2.0**-126), 2.0**126)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .allocation import empty
 from .lanes import as_rows
 from .layer_arguments import Gradients, Options, Sources, Weights
 from .layer_forward import post_inputs
@@ -28,13 +29,18 @@ class Tiling(NamedTuple):
 
 _INTERPRETER = Tiling(64, 512, 2**17)
 WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
-WITH_PRE_MIXES = 32  # at most: with more, a slice that fits on chip is too narrow for the sums over its columns
+PRE_ALONE = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
+# With hc_post, a thread holds the weights of each token that it has values of. More warps keep that to one token
+# where accesses are narrow, and make room for the weights of more than four streams.
+NARROW = per_chip(nvidia=Tiling(16, 64, 16384, 8, 3), ascend=None, interpreter=_INTERPRETER)
+MANY_STREAMS = per_chip(nvidia=Tiling(32, 64, 16384, 8, 3), ascend=None, interpreter=_INTERPRETER)
+MOST_STREAMS = 6  # with more, a slice of fn that fits on chip is too narrow for hc_post's sums over its columns
 # Otherwise the two products get launches of their own, and so tiles of their own shapes, as Ascend's cube and vector
-# cores need. The first hands over to the second in L2, a chunk of tokens at a time.
-THROUGH_FN = per_chip(nvidia=Tiling(16, 64, 32768, 4, 2, 2), ascend=Tiling(32, 128, 16384), interpreter=_INTERPRETER)
-GRAD_X = per_chip(nvidia=Tiling(1, 256, 2**18, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
-GRAD_FN = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=Tiling(16, 64, 8192), interpreter=_INTERPRETER)
-THROUGH_FN_BYTES = per_chip(nvidia=2**26, ascend=2**25, interpreter=2**17)
+# cores need. The first hands over to the second a chunk of tokens at a time, on Ascend in L2.
+THROUGH_FN = per_chip(nvidia=Tiling(64, 64, 16384, 4, 2, 2), ascend=Tiling(32, 128, 16384), interpreter=_INTERPRETER)
+GRAD_X = per_chip(nvidia=Tiling(1, 128, 2**18, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
+GRAD_FN = per_chip(nvidia=Tiling(32, 64, 16384, 8, 3), ascend=Tiling(16, 64, 8192), interpreter=_INTERPRETER)
+THROUGH_FN_BYTES = per_chip(nvidia=2**28, ascend=2**25, interpreter=2**17)
 POST_ALONE = per_chip(nvidia=Tiling(1, 512, 2**17, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
 # (values of all streams in a tile, warps)
 INNER_PRODUCTS = per_chip(nvidia=(4096, 4), ascend=(4096, 4))
@@ -43,6 +49,17 @@ MOST_TOKENS = 16384
 SETUP_TILES = 4  # what it costs a program to load its slice of fn and to store that slice's gradient
 # Bytes of partial sums for post and comb that get memory of their own.
 OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
+
+
+def _whole_pass(shape: Shape, itemsize: int, with_post: bool) -> Tiling | None:
+    """The tiles of the pass over the streams, if it is one launch."""
+    if not shape.MIXES:
+        return POST_ALONE
+    if not with_post:
+        return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 else WITH_PRE
+    if shape.N > 4:
+        return MANY_STREAMS if shape.N <= MOST_STREAMS else None
+    return NARROW if itemsize == 2 and shape.ALIGN in (2, 4) else WITH_PRE
 
 
 def _groups(slices: int, tiles: int, least: int, slots: int) -> int:
@@ -77,7 +94,7 @@ def _plan_streams(
     """Many partial sums for post and comb lie where later tokens will get their gradient, and are added up first."""
 
     def slicing(tiling: Tiling) -> Slicing:
-        return slicing_of(device, shape, dtype.itemsize, tiling.columns, tiling.weights, wide=True, paired=False)
+        return slicing_of(device, shape, dtype, tiling.columns, tiling.weights, wide=True, paired=False)
 
     def groups(tiling: Tiling, count: int) -> int:
         least = max(cdiv(count, MOST_TOKENS), 1)
@@ -95,7 +112,7 @@ def _plan_streams(
             STAGES=tiling.stages,
         )
 
-    whole_pass = POST_ALONE if not shape.MIXES else WITH_PRE if shape.MIXES <= WITH_PRE_MIXES else None
+    whole_pass = _whole_pass(shape, dtype.itemsize, with_post)
     product, tiling, apart = whole_pass or THROUGH_FN, whole_pass or GRAD_X, whole_pass is None
     values = shape.N * shape.D
     step = max(THROUGH_FN_BYTES // (4 * values * product.tokens), 1) * product.tokens
@@ -155,35 +172,34 @@ def backward(
     grad_y = x.new_zeros(width).expand(tokens, width) if grads.y is None and fn is not None else grads.y
     (grad_out, out_strides), (grad_y, y_strides) = as_streams(grads.out, n, width), as_streams(grad_y, 1, width)
     strides += y_strides[:1]
-    shape = shape_of(n, width, 0 if fn is None else len(fn), (*strides[:3], y_strides[0], *out_strides))
+    shape = shape_of(n, width, 0 if fn is None else fn.shape[0], (*strides[:3], y_strides[0], *out_strides))
 
-    def floats(*size: int) -> Tensor:
-        return x.new_empty(size, dtype=torch.float32)
-
-    factors, grad_gates = None, floats(0)
-    if fn is not None and scale is not None:
+    factors = None
+    if fn is None or scale is None:
+        grad_gates = empty(x, 0)
+    else:
         (grad_post, post_stride), (grad_comb, comb_stride) = as_rows(grads.post, n), as_rows(grads.comb, n * n)
         first, second, tiles = _plan_tokens(
             x.device, tokens, shape, (*strides, post_stride, comb_stride), norm_weight is not None, options
         )
-        products, factors = floats(tokens, 2 * n), floats(tokens, shape.factors)
-        partials = floats(tiles, len(fn) + len(scale))
+        products, factors = empty(x, tokens, 2 * n), empty(x, tokens, shape.factors)
+        partials = empty(x, tiles, shape.MIXES + scale.shape[0])
         first(*inputs, grad_y, norm_weight, stats, products)
         second(stats, scale, base, products, grad_post, grad_comb, factors, partials)
         grad_gates = sum_partials(partials)
 
     plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None)
     prepared = None if fn is None else plan.prepare(x, fn)
-    grad_x, grad_f = x.new_empty(x.shape), floats(0) if f is None else f.new_empty(f.shape)
-    through_fn = floats(plan.through_fn) if plan.through_fn else None
+    grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
+    through_fn = empty(x, plan.through_fn) if plan.through_fn else None
     given, saved = (*inputs, grad_out, grad_y, fn), (norm_weight, stats, factors)
 
     def run(part: Part) -> tuple[Tensor, Tensor]:
         if part.borrowed:
             of_tokens = grad_x.view(-1)[part.borrowed].view(torch.float32).view(plan.slices, -1)
         else:
-            of_tokens = floats(plan.slices, 0 if f is None else part.tokens * (n * n + n))
-        of_weights = floats(part.groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
+            of_tokens = empty(x, plan.slices, 0 if f is None else part.tokens * (n * n + n))
+        of_weights = empty(x, part.groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
         for product, streams in part.chunks:
             if product:
                 product(*given, prepared, *saved, through_fn, None, grad_f, of_tokens, None)

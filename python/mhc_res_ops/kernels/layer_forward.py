@@ -37,11 +37,12 @@ def _tiling(nvidia: Tiling) -> Tiling:
 
 
 # Larger batches are faster on an H200, but overflow the H100's L2.
-PRE = _tiling(Tiling(16, 256, 32768, 16, stages=3, batch=1, registers=168))
-# Other streams than bfloat16, or more than four, take more products per value. Taller tiles share their latency.
-TALL_PRE = _tiling(Tiling(32, 128, 32768, 16, stages=3, batch=2))
+PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1, registers=168))
+FLOAT_PRE = _tiling(Tiling(16, 256, 32768, 16, stages=3, batch=1))
+# More than four streams take more products per value. Taller tiles share their latency.
+TALL_PRE = _tiling(Tiling(32, 128, 32768, 8, stages=3, batch=2))
 POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=4, batch=2))
-# They also need more shared memory for each stage.
+# They, and float32 streams, also need more shared memory for each stage.
 SHALLOW_POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=3, batch=2))
 # NVIDIA cannot prefetch less than four bytes at a time. Two programs then fill a core, to hide each other's latency.
 UNALIGNED = _tiling(Tiling(16, 128, 32768, 16, stages=3, per_core=2))
@@ -88,7 +89,7 @@ def _plan(
     tokens, n, width, itemsize = x_shape[:-2].numel(), x_shape[-2], x_shape[-1], dtype.itemsize
     iters, *epsilons, convention = options
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
-    decode, light = tokens <= DECODE_TOKENS, dtype == torch.bfloat16 and n <= 4
+    decode, light = tokens <= DECODE_TOKENS, itemsize == 2 and n <= 4
     if decode:
         tiling = DECODE
     elif shape.ALIGN * itemsize < 4:
@@ -96,9 +97,10 @@ def _plan(
     elif fused or mixes == n > 4:  # the head's few mixes leave its slices too wide for taller tiles
         tiling = POST_PRE if light else SHALLOW_POST_PRE
     else:
-        tiling = PRE if light else TALL_PRE
+        tiling = PRE if light else FLOAT_PRE if n <= 4 else TALL_PRE
     columns = tiling.columns * (2 if n <= 2 else 1)
-    slicing = slicing_of(device, shape, itemsize, columns, tiling.weights, wide=fused, paired=True)
+    wide = fused or (itemsize == 4 and n <= 4)  # for tiles that are computed, and not read straight from memory
+    slicing = slicing_of(device, shape, dtype, columns, tiling.weights, wide, paired=True)
     slices, all_tiles = slicing.SLICES, cdiv(tokens, tiling.tokens)
     overlap = early and tiling.batch > 0
     step = max(all_tiles if overlap else min(all_tiles, CHUNK_BYTES // (tiling.tokens * n * width * itemsize)), 1)

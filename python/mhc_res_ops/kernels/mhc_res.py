@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .allocation import empty
 from .packing import items_per_tile, load_packed, packed_layout, quotient, store_packed
 from .partials import sum_partials
 from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
@@ -342,7 +343,7 @@ def gradients(grad: Tensor, x: Tensor, h: Tensor, with_x: bool) -> tuple[Tensor,
     if ASCEND and with_x:  # the vector cores mix and the cube cores sum, each in a kernel of its own
         return mix(grad, h.T), gradients(grad, x, h, False)[1]
     launch = _plan_gradients(x.device, x.shape, (grad.stride(), x.stride()), x.itemsize, n, *h.stride())
-    grad_x = x.new_empty(x.shape if with_x else 0)
-    partial_h = x.new_empty((launch.grid, n, n), dtype=torch.float32)
+    grad_x = empty(x, *x.shape if with_x else [0], dtype=x.dtype)
+    partial_h = empty(x, launch.grid, n, n)
     launch(grad, x, h, grad_x if with_x else None, partial_h)
     return grad_x, sum_partials(partial_h)

@@ -11,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from .allocation import empty
 from .handover import admit
 from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, programs, shrink
-from .products import parts_of, side_by_side
+from .products import LOW, half_unit, halves, parts_of, side_by_side
 from .streams import Shape, load_streams
 
 
@@ -22,25 +23,32 @@ class Slicing:
     COLUMNS: int  # of each stream
     SLICES: int
     ROWS: int  # mixes, with padding
+    LENGTH: int  # of a row of the slice, over all streams and with padding
     WIDE: bool  # the streams lie side by side in one operand
     PAIRED: bool  # two parts share an operand, to fill the 64 rows of NVIDIA's matrix units
+    SCALED: bool  # those two are float16, in a unit for each row
 
 
 def slicing_of(
-    device: torch.device, shape: Shape, itemsize: int, most_columns: int, room: int, wide: bool, paired: bool
+    device: torch.device, shape: Shape, dtype: torch.dtype, most_columns: int, room: int, wide: bool, paired: bool
 ) -> Slicing:
     """Slices with at most `room` values of fn, padding included. Beside float32 streams, both limits are halved."""
     rows = max(ceil_pow2(shape.MIXES), per_chip(nvidia=32, ascend=16))
-    columns = min(floor_pow2(room // (shape.N * rows)), most_columns) * 2 // itemsize // shrink(device)
+    columns = min(floor_pow2(room // (shape.N * rows)), most_columns) * 2 // dtype.itemsize // shrink(device)
     columns = max(min(columns, ceil_pow2(shape.D)), 16)
-    return Slicing(columns, cdiv(shape.D, columns), rows, wide, paired and not ASCEND)
+    wide, paired = wide and not ASCEND, paired and not ASCEND
+    length = (ceil_pow2(shape.N) if wide else shape.N) * columns
+    return Slicing(columns, cdiv(shape.D, columns), rows, length, wide, paired, paired and dtype != torch.bfloat16)
 
 
 @triton.jit
 def _split(
     fn: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tuple:
-    """For each of COUNT streams from `fn` on, or for all side by side, a tuple of parts [rows, columns]."""
+    """For each of COUNT streams from `fn` on, or for all side by side, a tuple of parts [rows, columns].
+
+    The second result is each row's unit.
+    """
     column = piece * W.COLUMNS + tl.arange(0, W.COLUMNS)[None, :]
     row = tl.arange(0, W.ROWS * (2 if W.PAIRED else 1))[:, None]
     # Eight rows of each part in turn: a thread of the product then holds both parts of its mixes.
@@ -49,16 +57,26 @@ def _split(
     tiles = [tile.to(tl.float32) for tile in load_streams(fn + mix * (S.N * S.D) + column, S.D, mask, COUNT)]
     if W.WIDE:
         tiles = side_by_side(tiles)
+    units = tl.full((row.numel, 1), 1.0, tl.float32)
+    if W.SCALED:
+        size = tl.abs(tiles[0])
+        for i in tl.static_range(1, len(tiles)):
+            size = tl.maximum(size, tl.abs(tiles[i]))
+        units = half_unit(tl.max(size, 1, keep_dims=True))
     operands = ()
     for i in tl.static_range(len(tiles)):
-        parts = parts_of(tiles[i], STREAMS)
+        parts = halves(tiles[i] * (1.0 / units)) if W.SCALED else parts_of(tiles[i], STREAMS)
         if W.PAIRED:
-            pairs = (tl.where(row % 16 < 8, parts[0], parts[1]),)
-            if len(parts) > 2:
-                pairs += (tl.where(row % 16 < 8, parts[2], tl.zeros_like(parts[2])),)
-            parts = pairs
+            parts = (tl.where(row % 16 < 8, parts[0], parts[1]),)
         operands += (parts,)
-    return operands
+    return operands, tl.where(row % 16 < 8, units, units * LOW)
+
+
+@triton.jit
+def _units_place(prepared: tl.tensor, piece: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """The rows' units lie behind all operands."""
+    units = (prepared + W.SLICES * 2 * W.ROWS * W.LENGTH).to(tl.pointer_type(tl.float32))
+    return units + piece * (2 * W.ROWS) + tl.arange(0, 2 * W.ROWS)[:, None]
 
 
 @triton.jit
@@ -74,8 +92,8 @@ def _place(prepared: tl.tensor, piece: tl.tensor, operands: tl.tuple, i: tl.cons
 def load_operands(
     fn: tl.tensor, prepared: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr
 ) -> tl.tuple:
-    """The operands of a slice, from `prepared` unless that is None."""
-    operands = _split(fn, piece, STREAMS, S, W, S.N)
+    """The operands of a slice and their units, from `prepared` unless that is None."""
+    operands, units = _split(fn, piece, STREAMS, S, W, S.N)
     if prepared is not None:  # only their shapes are used
         loaded = ()
         for i in tl.static_range(len(operands)):
@@ -84,7 +102,9 @@ def load_operands(
                 parts += (tl.load(_place(prepared, piece, operands, i, k)),)
             loaded += (parts,)
         operands = loaded
-    return operands
+        if W.SCALED:
+            units = tl.load(_units_place(prepared, piece, W))
+    return operands, units
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -102,7 +122,9 @@ def prepare_kernel(
         admit()
     STEPS: tl.constexpr = S.N if ASCEND else 1  # the Unified Buffer takes one stream at a time
     for work in range(tl.program_id(0), W.SLICES * STEPS, tl.num_programs(0)):
-        operands = _split(fn + work % STEPS * S.D, work // STEPS, x.dtype.element_ty, S, W, S.N // STEPS)
+        operands, units = _split(fn + work % STEPS * S.D, work // STEPS, x.dtype.element_ty, S, W, S.N // STEPS)
+        if W.SCALED:
+            tl.store(_units_place(prepared, work, W), units)
         for i in tl.static_range(len(operands)):
             for k in tl.static_range(len(operands[0])):
                 tl.store(_place(prepared, work, operands, i, k), operands[i][k])
@@ -118,7 +140,7 @@ class Preparation:
     dtype: torch.dtype
 
     def __call__(self, x: torch.Tensor, fn: torch.Tensor, counters: torch.Tensor | None = None) -> torch.Tensor:
-        prepared = x.new_empty(self.size, dtype=self.dtype)
+        prepared = empty(x, self.size, dtype=self.dtype)
         self.launch(x, fn, prepared, counters)
         return prepared
 
@@ -128,6 +150,7 @@ def plan_preparation(
 ) -> Preparation:
     launch = Launch(prepare_kernel, programs(slicing.SLICES, device), counters, warps=16, S=shape, W=slicing)
     whole = ASCEND and streams != torch.bfloat16  # see parts_of
-    parts = 1 if whole else 2 if streams != torch.float32 else 4 if slicing.PAIRED else 3
-    size = parts * slicing.SLICES * shape.N * slicing.ROWS * slicing.COLUMNS
-    return Preparation(launch, size, torch.float32 if whole else torch.bfloat16)
+    parts = 1 if whole else 3 if streams == torch.float32 and not slicing.SCALED else 2
+    row = slicing.LENGTH + 2 * slicing.SCALED  # a unit takes the room of two values
+    dtype = torch.float32 if whole else torch.float16 if slicing.SCALED else torch.bfloat16
+    return Preparation(launch, slicing.SLICES * parts * slicing.ROWS * row, dtype)

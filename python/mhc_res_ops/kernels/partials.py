@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .allocation import empty
 from .platform import Launch, cdiv, per_chip, plan, programs
 
 # (rows, columns, warps) of a tile. A few columns are spread thinly, so that more cores share the rows' latency.
@@ -43,6 +44,7 @@ def _plan(device: torch.device, rows: int, columns: int) -> Launch:
 
 def sum_partials(partials: Tensor) -> Tensor:
     """The sum of a contiguous float32 tensor over its first dimension."""
-    out = partials.new_empty(partials.shape[1:])
-    _plan(out.device, len(partials), out.numel())(partials, out)
+    rows, *size = partials.shape
+    out = empty(partials, *size)
+    _plan(out.device, rows, out.numel())(partials, out)
     return out

@@ -24,10 +24,19 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """To float32. NVIDIA's compiler would take three instructions for a pair of bfloat16 values."""
+    """To float32. NVIDIA's compiler would spend more instructions on a pair of values, or more registers."""
     if _NVIDIA and x.dtype == tl.bfloat16 and x.numel > 1:
         y = tl.inline_asm_elementwise(
             "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }",
+            "=r,=r,r",
+            [x],
+            tl.float32,
+            True,
+            2,
+        )
+    elif _NVIDIA and x.dtype == tl.float16 and x.numel > 1:
+        y = tl.inline_asm_elementwise(
+            "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }",
             "=r,=r,r",
             [x],
             tl.float32,
@@ -109,6 +118,13 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def unit_of(peak: tl.tensor) -> tl.tensor:
+    """A power of two close to a magnitude, so that dividing by it is exact."""
+    power = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return minimum(maximum(power, 2.0**-126), 2.0**126)
 
 
 @triton.jit

@@ -11,20 +11,38 @@ import triton.language as tl
 from .handover import PATIENCE, admit, announce, wait_for_all
 from .lanes import tile_rows
 from .operands import load_operands
-from .primitives import widen
-from .products import dot_parts, parts_of, side_by_side, transposed
+from .primitives import dot, reciprocal, widen
+from .products import LOW, dot_parts, half_unit, halves, parts_of, side_by_side, transposed
 from .streams import apply_post, load_post, load_sources, store_tile, tile_place, weighted_sum
 
 
 @triton.jit
-def _project(operands: tl.tuple, streams: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
+def _project(fn: tl.tuple, streams: tl.tuple, squares: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """[mixes, tokens]. `fn` comes from `load_operands`."""
+    operands, fn_units = fn
     TOKENS: tl.constexpr = streams[0].shape[0]
-    SHARED: tl.constexpr = operands[0][0].shape[0] // ROWS
-    products = tl.zeros((SHARED * ROWS, TOKENS), tl.float32)
+    SHARED: tl.constexpr = operands[0][0].shape[0] // W.ROWS
+    HALVED: tl.constexpr = W.SCALED and streams[0].dtype == tl.float32
+    if HALVED:
+        units = half_unit(tl.sqrt(squares))
+        streams = [stream * reciprocal(units)[:, None] for stream in streams]
+    if W.WIDE:
+        streams = side_by_side(streams)
+    products = tl.zeros((SHARED * W.ROWS, TOKENS), tl.float32)
+    of_low = products
     for i in tl.static_range(len(streams)):
-        products = dot_parts(operands[i], transposed(parts_of(streams[i], streams[i].dtype)), products, SHARED)
+        if HALVED:
+            high, low = halves(streams[i])
+            products, of_low = dot(operands[i][0], high.T, products), dot(operands[i][0], low.T, of_low)
+        else:
+            parts = (streams[i],) if W.SCALED else parts_of(streams[i], streams[i].dtype)
+            products = dot_parts(operands[i], transposed(parts), products)
+    if HALVED:
+        products = (products + of_low * LOW) * units[None, :]
+    if W.SCALED:
+        products *= fn_units
     if SHARED > 1:
-        products = tl.sum(products.reshape(ROWS // 8, 2, 8, TOKENS), 1).reshape(ROWS, TOKENS)
+        products = tl.sum(products.reshape(W.ROWS // 8, 2, 8, TOKENS), 1).reshape(W.ROWS, TOKENS)
     return products
 
 
@@ -77,7 +95,7 @@ def project_kernel(
                 if S.ALIGN == 1:  # such values take a register each until they are stored
                     store_tile(out, place, streams, S)
             squares = tl.sum(weighted_sum(streams, [widen(stream) for stream in streams]), 1)
-            products = _project(operands, side_by_side(streams) if W.WIDE else streams, W.ROWS)
+            products = _project(operands, streams, squares, W)
             if f is not None and S.ALIGN > 1:  # stored before the product, they would hold up its fence
                 store_tile(out, place, streams, S)
             partial = partials + (tl.cast(tile, tl.int64) * SLICES + piece) * ((S.MIXES + 1) * TOKENS)

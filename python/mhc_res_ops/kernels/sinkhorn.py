@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .allocation import empty
 from .lanes import as_rows, tile_rows
 from .panels import (
     fetch,
@@ -215,8 +216,8 @@ def _run(inputs: tuple[Tensor, ...], iters: int) -> Tensor:
     x = inputs[0]
     rows, strides = zip(*[as_rows(tensor, x.shape[-2] * x.shape[-1]) for tensor in inputs], strict=True)
     launch, scratch = _plan(x.device, x.shape, iters, *strides)
-    out = x.new_empty(x.shape)
-    launch(*rows, out, *[x.new_empty(size, dtype=torch.float32) for size in scratch])
+    out = empty(x, *x.shape, dtype=x.dtype)
+    launch(*rows, out, *[empty(x, size) for size in scratch])
     return out
 
 

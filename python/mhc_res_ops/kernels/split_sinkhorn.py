@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .allocation import empty
 from .lanes import as_rows, load_block, load_parts, store_block, store_parts, tile_rows
 from .mixing_weights import comb_matrix, load_parameters, logits_of, post_gate, pre_gate, weights_backward
 from .partials import sum_partials
@@ -118,8 +119,8 @@ def backward(
     n, width = options[0], mixes.shape[-1]
     tokens = mixes.numel() // width
     rows, strides = zip(*map(as_rows, (mixes, *grads), (width, n, n, n * n)), strict=True)
-    grad_mixes = mixes.new_empty(mixes.shape)
-    partials = mixes.new_empty((cdiv(tokens, BACKWARD_GROUP[n]), width + 3), dtype=torch.float32)
+    grad_mixes = empty(mixes, *mixes.shape, dtype=mixes.dtype)
+    partials = empty(mixes, cdiv(tokens, BACKWARD_GROUP[n]), width + 3)
     launch = _plan(True, mixes.device, tokens, options, *strides)
     launch(rows[0], scale.contiguous(), base.contiguous(), *rows[1:], grad_mixes, partials)
     return grad_mixes, sum_partials(partials)

@@ -163,7 +163,7 @@ def stream_gradients_kernel(
         piece, group = work % W.SLICES, work // W.SLICES
         grad_fn, grad_norm = (), tl.zeros((TOKENS, COLUMNS), tl.float32)
         if prepared is not None:
-            operands = load_operands(fn, prepared, piece, STREAMS, S, W)
+            operands = load_operands(fn, prepared, piece, STREAMS, S, W)[0]
         if weight_partials is not None:
             grad_fn = transposed(side_by_side(filled(tl.zeros((ROWS, COLUMNS), tl.float32), N)))
         for tile in tl.range(group, tiles, groups, num_stages=STAGES):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .lanes import extension, lines, load_block, store_block
 from .layer_arguments import stats_length
-from .platform import ASCEND
+from .platform import ASCEND, plan
 from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack, widen
 
 
@@ -36,6 +36,7 @@ class Shape:
         return (self.MIXES + 6) // 4 * 4
 
 
+@plan
 def shape_of(n: int, width: int, mixes: int, strides: tuple[int, ...]) -> Shape:
     return Shape(n, width, mixes, math.gcd(8, width, *strides))
 

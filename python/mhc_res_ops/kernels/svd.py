@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .allocation import empty
 from .block_pair import ALIGN
 from .columns import View, tall_view
 from .platform import ASCEND, cdiv
@@ -17,10 +18,10 @@ from .svd_on_chip import fits, plan_on_chip
 def _in_blocks(x: Tensor, view: View, outputs: tuple[Any, Tensor, Any], rank: int) -> None:
     count, m, n = view.shape
     length = (cdiv(m, ALIGN.value) + (0 if outputs[0] is None else cdiv(n, ALIGN.value))) * ALIGN.value
-    peaks, columns = torch.linalg.vector_norm(x, math.inf, (1, 2)), x.new_empty(count, n, length, dtype=torch.float32)
+    peaks, columns = torch.linalg.vector_norm(x, math.inf, (1, 2)), empty(x, count, n, length)
     plan_start(x.device, view, length)(x, peaks, columns)
     plan = plan_blocks(x.device, count, m, n, length)
-    grams, squares = columns.new_empty(count, plan.grams), columns.new_empty(2, count, n)
+    grams, squares = empty(x, count, plan.grams), empty(x, 2, count, n)
     stamps = x.new_zeros(count, plan.pairs + 1, dtype=torch.int32)
     for launch in plan.launches:
         launch(columns, grams, squares, stamps)

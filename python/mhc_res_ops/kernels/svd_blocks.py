@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from . import block_pair
+from . import SVD_MAX_SIDE, block_pair
 from .block_pair import ALIGN
 from .platform import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
 
@@ -34,6 +34,8 @@ TILING = per_chip(
 )
 # For one, three or five times 32 columns, which would leave much of the wider blocks empty.
 NARROW = per_chip(nvidia=Tiling(16, 8, 64, 128, warps=2, stages=3, per_sm=4), ascend=TILING, interpreter=TILING)
+MAX_SIDE = tl.constexpr(SVD_MAX_SIDE)
+MOST_PAIRS = tl.constexpr(SVD_MAX_SIDE // (2 * NARROW.pairs))
 MOST_HELPERS = 64
 LONGEST_SUM = 16384  # rows that one running sum of a Gram matrix covers
 # A lone pair is rotated until its Gram matrix has no more to tell, so that a few rounds finish it.
@@ -82,7 +84,7 @@ def unfinished(stamps: tl.tensor, pairs: tl.tensor, turn: tl.tensor) -> tl.tenso
         for pair in range(pairs):
             latest = tl.maximum(latest, tl.load(stamps + pair))
     else:
-        pair = tl.arange(0, 32)
+        pair = tl.arange(0, MOST_PAIRS)
         latest = tl.max(tl.load(stamps + pair, mask=pair < pairs, other=0, volatile=True))
     return turn < latest + 2 * pairs - 1
 

@@ -8,8 +8,8 @@ from . import jacobi
 from .block_pair import aligned_rows
 from .columns import View
 from .platform import Launch, cdiv, ceil_pow2, per_chip, plan, programs
-from .primitives import largest, maximum, store
-from .svd_blocks import unfinished
+from .primitives import largest, maximum, store, unit_of
+from .svd_blocks import MAX_SIDE, unfinished
 
 VALUES = per_chip(nvidia=2048, ascend=2048, interpreter=2**15)  # of a tile
 SPAN = 32  # tiles of U that one piece of work writes
@@ -53,7 +53,7 @@ def svd_start_kernel(
         inside, rows, peak = slot < _up_to(n, column, COLUMNS), _up_to(m, row, ROWS), _peak(peaks, matrix)
         at = x + matrix * matrix_stride + (column + slot) * column_stride + (row + lane) * row_stride
         values = tl.load(at, mask=inside & (lane < rows), other=0.0).to(tl.float32)
-        values = tl.where(peak < float("inf"), values * (1.0 / jacobi.unit_of(peak)), 0.0)
+        values = tl.where(peak < float("inf"), values * (1.0 / unit_of(peak)), 0.0)
         down_by, across_by = lane.to(tl.float32), slot.to(tl.float32)
         scattered = jacobi.scatter(down_by + row.to(tl.float32), across_by + column.to(tl.float32))
         size = jacobi.noise_size(m) * tl.where(down_by < rows.to(tl.float32), 1.0, 0.0)
@@ -120,7 +120,7 @@ def svd_finish_kernel(
     WIDE: tl.constexpr,
 ) -> None:
     """The first `rank` singular values and vectors, by `order`. u is transposed if WIDE, and v if not."""
-    across, slot, every = tl.cdiv(rank, COLUMNS), tl.arange(0, COLUMNS), tl.arange(0, 1024)[None, :]
+    across, slot, every = tl.cdiv(rank, COLUMNS), tl.arange(0, COLUMNS), tl.arange(0, MAX_SIDE)[None, :]
     for work in range(tl.program_id(0), count * across * spans, tl.num_programs(0)):
         matrix = tl.cast(work // (across * spans), tl.int64)
         first, span = tl.cast(work % across, tl.int64) * COLUMNS, work // across % spans

@@ -10,7 +10,7 @@ from . import jacobi
 from .columns import View, load_columns, store_columns
 from .lanes import tile_rows
 from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, plan, programs
-from .primitives import largest
+from .primitives import largest, unit_of
 
 
 class Tiling(NamedTuple):
@@ -55,7 +55,7 @@ def _decompose(
     width = (n + 1) // 2
     loaded = load_columns(x, strides, matrices, (m, n, width), TILE)
     peak = jacobi.peak_of(loaded[0], loaded[1], PAIRS)
-    unit, finite = jacobi.unit_of(peak), peak < float("inf")
+    unit, finite = unit_of(peak), peak < float("inf")
     place, sides = jacobi.places(width, 0, PAIRS, LANES), ()
     for k in tl.static_range(2):
         side = (tl.where(finite, loaded[k] * (1.0 / unit), 0.0),)

@@ -65,7 +65,7 @@ def _empty_outputs(logits: Tensor, input_ids: Tensor, table: Tensor, shared: int
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape))
+@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape), tensors=4)
 def _hash_topk_backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
     import mhc_res_ops.kernels.hash_topk as kernels
 

@@ -9,7 +9,7 @@ from .. import reference
 from ..backends import requested, resolve, takes_reference
 from ..kernels.layer_arguments import Gradients, Options, Sources, Weights, forward_outputs
 from . import require
-from .library import differentiable, operator
+from .library import differentiable, is_plain_eager, operator
 from .split_sinkhorn import MAX_STREAMS, check_options
 
 MAX_WIDTH = 2**20
@@ -37,6 +37,32 @@ def hc_pre(
     options = sinkhorn_iters, eps, rms_eps, norm_eps, convention
     _check_pre(x, _check_streams(x), fn, scale, base, norm_weight, options)
     return _hc_pre(x, fn, scale, base, norm_weight, *options, requested())[:3]
+
+
+def hc_pre_through(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    sinkhorn_iters: int,
+    eps: float,
+    rms_eps: float,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(x, *hc_pre(x, ...)), for patched models.
+
+    The kernels add the gradient of that x to their own as they write it, which saves autograd a pass over the streams.
+    A registered op cannot return its input, so traced calls leave the sum to autograd.
+    """
+    options, backend = (sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek"), requested()
+    _check_pre(x, _check_streams(x), fn, scale, base, norm_weight, options)
+    weights = fn, scale, base, norm_weight
+    if x.requires_grad and is_plain_eager((x, *weights)) and not takes_reference(backend, x.device):
+        return _hc_post_pre(None, x, None, None, *weights, *options, backend)[:4]
+    y, post, comb, _ = _hc_pre(x, *weights, *options, backend)
+    return x, y, post, comb
 
 
 def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -161,7 +187,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape), grad_f, flat(comb, post), flat(fn, norm_weight), flat(base, scale)
 
 
-@operator(fake=_fake_backward)
+@operator(fake=_fake_backward, tensors=13)
 def _hc_layer_backward(
     grad_out: Tensor | None,
     grad_y: Tensor | None,
@@ -175,12 +201,12 @@ def _hc_layer_backward(
     scale: Tensor | None,
     base: Tensor | None,
     norm_weight: Tensor | None,
+    stats: Tensor | None,
     iters: int,
     eps: float,
     rms_eps: float,
     norm_eps: float,
     convention: str,
-    stats: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.layer_backward as kernels
 
@@ -196,15 +222,17 @@ def _hc_layer_backward(
 def _unpack(flat: Tensor, first: Tensor | None, second: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     if first is None:
         return None, None
-    size = first.numel()
-    return flat[:size].view(first.shape), None if second is None else flat[size:].view(second.shape)
+    if second is None:
+        return flat.view_as(first), None
+    head, tail = flat.split_with_sizes((first.numel(), second.numel()))
+    return head.view_as(first) if first.dim() > 1 else head, tail.view_as(second) if second.dim() > 1 else tail
 
 
 def _backward(
     grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
 ) -> tuple[Sources, Weights]:
     """The gradients of the sources and of the weights, for any of the four ops."""
-    grad_x, grad_f, of_tokens, of_weights, of_gates = _hc_layer_backward(*grads, *sources, *weights, *options, stats)
+    grad_x, grad_f, of_tokens, of_weights, of_gates = _hc_layer_backward(*grads, *sources, *weights, stats, *options)
     grad_comb, grad_post = _unpack(of_tokens, sources.comb, sources.post)
     grad_fn, grad_norm = _unpack(of_weights, weights.fn, weights.norm_weight)
     grad_base, grad_scale = _unpack(of_gates, weights.base, weights.scale)
@@ -291,7 +319,8 @@ def _hc_post_pre(
         return *_reference_post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options), _no_stats(x)
     import mhc_res_ops.kernels.layer_forward as kernels
 
-    return kernels.pre(f, x, post, comb, fn, scale, base, norm_weight, options)
+    outputs = kernels.pre(f, x, post, comb, fn, scale, base, norm_weight, options)
+    return (x, *outputs[1:]) if f is None else outputs  # None comes from hc_pre_through alone
 
 
 @differentiable(_fake_forward, _reference_head, _head_backward, tensors=4, extras=1)

@@ -17,18 +17,24 @@ Function = Callable[..., Any]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def operator(fake: Function) -> Callable[[Function], Any]:
+def _define(function: Function, fake: Function) -> Any:
     """Turn the function `_name` into the op mhc_res_ops::name, whose results `fake` describes.
 
     This does the work of torch.library.custom_op without its wrappers, which cost more than a small kernel takes.
     """
+    name = function.__name__.removeprefix("_")
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mhc_res_ops::{name}", fake, lib=_library)
+    return getattr(torch.ops.mhc_res_ops, name).default
 
-    def register(function: Function) -> Any:
-        name = function.__name__.removeprefix("_")
-        _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mhc_res_ops::{name}", fake, lib=_library)
-        return getattr(torch.ops.mhc_res_ops, name).default
+
+def operator(fake: Function, tensors: int) -> Callable[[Function], Function]:
+    """An op without a backward of its own, for a function whose first `tensors` arguments are its tensors."""
+
+    def register(function: Function) -> Function:
+        op = _define(function, fake)
+        return lambda *arguments: (function if is_plain_eager(arguments[:tensors]) else op)(*arguments)
 
     return register
 
@@ -47,17 +53,18 @@ def _pull_back(reference: Function, inputs: list[Any], grads: tuple[Tensor | Non
     return [results.get(i) for i in range(len(inputs))]
 
 
-def _is_plain_eager(tensors: tuple[Any, ...]) -> bool:
+def is_plain_eager(tensors: tuple[Any, ...]) -> bool:
     """Whether nothing traces, transforms or subclasses this call, so that the dispatcher would only pass it on.
 
-    The checks have made sure that all tensors are on the device of the first.
+    Such calls skip the dispatcher, whose two trips into Python would double their cost.
     """
+    if torch.compiler.is_compiling():
+        return False
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or x.is_neg()):
+        if x is not None and (type(x) not in _PLAIN or x.is_neg() or x.is_meta or not torch._C._has_storage(x)):
             return False
     return not (
-        tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -73,16 +80,14 @@ def _check_npu_formats(function: Function, tensors: tuple[Tensor | None, ...]) -
 def differentiable(
     fake: Function, reference: Function, kernel_backward: Function, tensors: int, extras: int = 0
 ) -> Callable[[Function], Function]:
-    """`operator` with a backward, for a function of `tensors` tensors, then its options, then the backend.
+    """An op with a backward, for a function of `tensors` tensors, then its options, then the backend.
 
     The reference backend differentiates `reference(*tensors, *options)`. The others call
     `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradient(s).
     An output that the loss does not use has the gradient None. The function's last `extras` outputs are for
     `kernel_backward` alone, which gets them after the options.
-
-    Plain eager calls skip the dispatcher, whose two trips into Python would double their cost.
     """
-    kernel_backward = once_differentiable(kernel_backward)
+    recorded_backward = once_differentiable(kernel_backward)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)
@@ -96,10 +101,11 @@ def differentiable(
         inputs = [*saved[:tensors], *ctx.options]
         if all(grad is None for grad in grads):
             results = []
-        elif takes_reference(ctx.backend, inputs[0].device):
+        elif takes_reference(ctx.backend, next(x for x in saved if x is not None).device):
             results = _pull_back(reference, inputs, grads)
         else:
-            results = kernel_backward(ctx, *grads, *inputs, *saved[tensors:])
+            run = recorded_backward if torch.is_grad_enabled() else kernel_backward
+            results = run(ctx, *grads, *inputs, *saved[tensors:])
             results = [results] if isinstance(results, Tensor) else results
         return tuple(
             results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
@@ -108,11 +114,12 @@ def differentiable(
     def register(unchecked: Function) -> Function:
         @functools.wraps(unchecked)
         def function(*arguments: Any) -> Any:
-            if not (arguments[0].is_cuda or arguments[0].is_cpu or arguments[-1] == "reference"):
+            first = arguments[0] if arguments[0] is not None else arguments[1]
+            if not (first.is_cuda or first.is_cpu or arguments[-1] == "reference"):
                 _check_npu_formats(unchecked, arguments[:tensors])
             return unchecked(*arguments)
 
-        op = operator(fake)(function)
+        op = _define(function, fake)
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -125,7 +132,7 @@ def differentiable(
 
         def call(*arguments: Any) -> Any:
             inputs = arguments[:tensors]
-            if torch.compiler.is_compiling() or not _is_plain_eager(inputs):
+            if not is_plain_eager(inputs):
                 return op(*arguments)
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
                 return recorded.apply(*arguments)

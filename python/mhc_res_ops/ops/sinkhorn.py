@@ -31,7 +31,7 @@ def _empty_like(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@operator(fake=_empty_like)
+@operator(fake=_empty_like, tensors=2)
 def _sinkhorn_backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
     import mhc_res_ops.kernels.sinkhorn as kernels
 

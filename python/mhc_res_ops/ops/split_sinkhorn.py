@@ -62,7 +62,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return mixes.new_empty(mixes.shape), mixes.new_empty(mixes.shape[-1] + 3, dtype=torch.float32)
 
 
-@operator(fake=_fake_backward)
+@operator(fake=_fake_backward, tensors=6)
 def _hc_split_sinkhorn_backward(
     grad_pre: Tensor | None,
     grad_post: Tensor | None,
@@ -83,7 +83,8 @@ def _hc_split_sinkhorn_backward(
 
 def _backward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
     grad_mixes, parameters = _hc_split_sinkhorn_backward(*arguments)
-    return grad_mixes, parameters[-3:], parameters[:-3]
+    grad_base, grad_scale = parameters.split_with_sizes((parameters.shape[0] - 3, 3))
+    return grad_mixes, grad_scale, grad_base
 
 
 @differentiable(_empty_outputs, _reference, _backward, tensors=3)

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import requested, resolve, takes_reference
+from ..kernels import SVD_MAX_SIDE
 from . import require
-from .library import differentiable
-
-MAX_KERNEL_SIDE = 1024
+from .library import differentiable, operator
 
 
 def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -38,7 +37,7 @@ def _check(x: Tensor) -> tuple[int, str | None]:
     if x.dim() < 2:
         raise require.wrong_shape("x", x, "[..., m, n]")
     side = min(x.shape[-2:])
-    return side, requested() if 0 < side <= MAX_KERNEL_SIDE else "reference"
+    return side, requested() if 0 < side <= SVD_MAX_SIDE else "reference"
 
 
 def _needs_grad(x: Tensor) -> bool:
@@ -60,7 +59,7 @@ def _empty_outputs(x: Tensor, rank: int | None, keep: bool, backend: str | None)
 
 def _factors(x: Tensor, kept: Tensor) -> list[Tensor]:
     shapes = _shapes(x, min(x.shape[-2:]))
-    parts = kept.split([math.prod(shape) for shape in shapes])
+    parts = kept.split_with_sizes([math.prod(shape) for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
@@ -71,43 +70,24 @@ def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, Tensor,
     return x.new_empty(u), reference.svdvals(x), x.new_empty(vh)
 
 
-def _ratio(a: Tensor, b: Tensor) -> Tensor:
-    """a / b, with 0 / 0 = 0: singular values that are equal or zero do no harm unless the loss sees their vectors."""
-    return (a / b).where(a != 0, 0)
+@operator(fake=lambda grad_u, grad_s, grad_vh, x, *_: x.new_empty(x.shape), tensors=5)
+def _svd_backward(
+    grad_u: Tensor | None,
+    grad_s: Tensor | None,
+    grad_vh: Tensor | None,
+    x: Tensor,
+    kept: Tensor,
+    rank: int | None,
+) -> Tensor:
+    import mhc_res_ops.kernels.svd_backward as kernels
 
-
-def _padded(grad: Tensor, side: int) -> Tensor:
-    """In float32, with zeros for the columns past the rank."""
-    missing = side - grad.shape[-1]
-    return torch.nn.functional.pad(grad.float(), (0, missing)) if missing else grad.float()
-
-
-def _gradient(grads: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
-    """The gradient of x = U S Vh, from those of the leading columns of U, values of S and rows of Vh."""
-    side, s_row, s_column = s.shape[-1], s[..., None, :], s[..., None]
-    by_column = grads[0], grads[1], None if grads[2] is None else grads[2].mT
-    grad_u, grad_s, grad_v = (None if grad is None else _padded(grad, side) for grad in by_column)
-    grad_s = torch.zeros_like(s) if grad_s is None else grad_s
-    if grad_u is None and grad_v is None:
-        return u * grad_s[..., None, :] @ vh
-    along_u = s.new_zeros(side, side) if grad_u is None else u.mT @ grad_u
-    along_v = s.new_zeros(side, side) if grad_v is None else vh @ grad_v
-    # (a * s[j] + b * s[i]) / (s[j]^2 - s[i]^2), without squares that could overflow
-    share = s_row / (s_row + s_column).clamp_min(torch.finfo(s.dtype).tiny)
-    turns = torch.lerp(along_v - along_v.mT, along_u - along_u.mT, share)
-    core = _ratio(turns, s_row - s_column) + grad_s.diag_embed()
-    # On the longer side, the gradient also has a part outside the span of the vectors.
-    if grad_v is not None and vh.shape[-1] > side:
-        return u @ (core @ vh + _ratio(grad_v - vh.mT @ along_v, s_row).mT)
-    if grad_u is not None and u.shape[-2] > side:
-        return (u @ core + _ratio(grad_u - u @ along_u, s_row)) @ vh
-    return u @ core @ vh
+    grads = (grad_u, grad_s, grad_vh) if rank else (None, grad_s, None)
+    return kernels.backward(grads, _factors(x, kept), rank or min(x.shape[-2:]), x.dtype)
 
 
 def _backward(ctx: Any, *arguments: Any) -> Tensor:
-    *grads, x, _, _, kept = arguments
-    with torch.autocast(x.device.type, enabled=False):
-        return _gradient(grads, *_factors(x, kept))
+    *grads, x, rank, _, kept = arguments
+    return _svd_backward(*grads, x, kept, rank)
 
 
 @differentiable(_empty_outputs, _reference, _backward, tensors=1, extras=1)
@@ -121,7 +101,7 @@ def _svd(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[
         factors = _factors(x, kept)
         kernels.decompose(x, *factors)
         for result, factor in zip((u, s, vh), factors, strict=True):
-            result.copy_(factor[tuple(map(slice, result.shape))])
+            result.copy_(factor.as_strided(result.shape, factor.stride()))
     else:
         kernels.decompose(x, u, s, vh)
     return u, s, vh, kept

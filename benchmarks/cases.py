@@ -143,6 +143,18 @@ def layer_cases() -> Iterator[Case]:
                     yield Case("training, peak MiB", size, who, step, peak_memory)
 
 
+def stream_cases() -> Iterator[Case]:
+    """Other dtypes and stream counts."""
+    for dtype, n in (torch.float16, 4), (F32, 4), *[(BF16, n) for n in (2, 3, 4, 6, 8)]:
+        size = f"8192, D = 4096, n = {n}, {str(dtype).removeprefix('torch.')}"
+        for name in "hc_pre", "hc_post_pre":
+            inputs = functools.partial(sample, name, 8192, dtype, n, 4096)
+            yield from both_ways(name, size, "ours", ENTRIES[name].function, inputs)
+        inputs = functools.partial(sample, "hc_pre", 8192, dtype, n, 4096)
+        if n == 8 or dtype == F32:
+            yield from both_ways("hc_pre", size, "torch.compile", peers.LAYERS["torch.compile"].pre, inputs)
+
+
 def with_condition(condition: float) -> Tensor:
     """Four float32 matrices [512, 256] whose singular values fall evenly in the logarithm; of rank 128 if infinite."""
     torch.manual_seed(0)
@@ -196,13 +208,11 @@ def svd_cases() -> Iterator[Case]:
 
 def host_cases() -> Iterator[Case]:
     for name, entry in ENTRIES.items():
-        yield Case("host time", name, "ours", functools.partial(eager_call, name, entry.function), host_time)
-
-
-def eager_call(name: str, function: peers.Function) -> Call:
-    return functools.partial(function, *sample(name, 32, BF16))
+        inputs = functools.partial(sample, name, 32, BF16)
+        yield Case("host time", name, "ours", call_of(functools.partial, entry.function, inputs), host_time)
+        yield Case("host time + backward", name, "ours", call_of(training, entry.function, inputs), host_time)
 
 
 def cases(pattern: str) -> list[Case]:
-    every = *host_cases(), *mhc_res_cases(), *small_op_cases(), *layer_cases(), *svd_cases()
+    every = *host_cases(), *mhc_res_cases(), *small_op_cases(), *layer_cases(), *stream_cases(), *svd_cases()
     return [case for case in every if re.search(pattern, str(case))]

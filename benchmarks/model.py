@@ -2,18 +2,13 @@
 
 python benchmarks/model.py [--only REGEX] [--out FILE]
 python benchmarks/model.py --table      rewrites the table in docs/models.md from the saved results
-
-Each case has a process, so that they all compile at once. Then they take turns on the GPU.
 """
 
 import argparse
-import gc
 import json
-import multiprocessing
 import re
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +19,7 @@ from torch import Tensor
 
 import mhc_res_ops
 from timing import Call
+from turns import in_turns
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 DEVICE = "cuda"
@@ -123,7 +119,7 @@ def decode(model: Any) -> Call:
 # What to run, and how many times.
 WORKS = {
     "training step": (training_step, 7),
-    "mHC": (mhc, 9),
+    "mHC": (mhc, 21),
     "decode": (decode, 101),
 }
 
@@ -154,25 +150,11 @@ def measure(work: str, who: str) -> dict[str, float]:
     return {f"{name} | {who}": round(figure, 2) for name, figure in figures.items()}
 
 
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def run_case(work: str, who: str, compiled: Any, turn: Any) -> dict[str, float]:
-    try:
-        if work == "decode" or (work == "training step" and "compiled" not in who):
-            warmed_up("decode", who)  # an eager step has little to compile, and all four would not fit in memory
-        else:
-            warmed_up(work, who, layers=1)  # the layers share their graphs
-    finally:
-        free_memory()
-        compiled.wait()
-    with turn:
-        figures = measure(work, who)
-        print(figures, flush=True)
-        free_memory()
-    return figures
+def warm_up(work: str, who: str) -> None:
+    if work == "decode" or (work == "training step" and "compiled" not in who):
+        warmed_up("decode", who)  # an eager step has little to compile, and all four would not fit in memory
+    else:
+        warmed_up(work, who, layers=1)  # the layers share their graphs
 
 
 def write_table(setup: dict[str, str], results: dict[str, float]) -> None:
@@ -203,13 +185,11 @@ def main() -> None:
     setup = {"gpu": torch.cuda.get_device_name(), **versions}
     saved = json.loads(arguments.out.read_text()) if arguments.only and arguments.out.exists() else {}
     results = saved["results"] if saved.get("setup") == setup else {}
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        compiled, turn = manager.Barrier(len(cases)), manager.Lock()
-        for done in as_completed([pool.submit(run_case, *case, compiled, turn) for case in cases]):
-            results |= done.result()
-            saved = {"setup": setup, "results": dict(sorted(results.items()))}
-            arguments.out.write_text(json.dumps(saved, indent=1) + "\n")
+    for figures in in_turns(warm_up, measure, cases):
+        print(figures, flush=True)
+        results |= figures
+        saved = {"setup": setup, "results": dict(sorted(results.items()))}
+        arguments.out.write_text(json.dumps(saved, indent=1) + "\n")
 
 
 if __name__ == "__main__":

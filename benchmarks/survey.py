@@ -1,16 +1,15 @@
 """Times every op in every way that it can be called, to find the worst gaps: python benchmarks/survey.py
 
-Each op and dtype has a process, so that they all compile at once. Then they take turns on the GPU. Each case
-gets three times in microseconds: eager, compiled, and in a graph.
+Each case gets three times in microseconds: eager, compiled, and in a graph. The case "sin" is one small PyTorch op,
+and shows what PyTorch itself costs in each.
 """
 
 import argparse
+import functools
 import itertools
 import json
-import multiprocessing
 import re
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from cases import sample
 from mhc_res_ops.cli.entries import ENTRIES
 from run import hash_kernels
 from timing import Call, device_time, eager_time, forward, training
+from turns import in_turns
 
 DTYPES = ("bfloat16", "float16", "float32")
 # Sizes that nothing was tuned for, and a usual token count.
@@ -35,39 +35,42 @@ SIZES: dict[str, tuple[dict[str, int], int]] = {
     "hash_topk": ({"experts": 384, "vocabulary": 129280}, 82000),
     "svd": ({"rows": 200, "columns": 120}, 50),
     "svdvals": ({"rows": 200, "columns": 120}, 50),
+    "sin": ({}, 100),
 }
 
 
-def calls(name: str, dtype: str, compiled: Any, counts: tuple[int, ...]) -> Iterator[tuple[str, Call, Call]]:
-    """Each case's name, its call, and that call compiled."""
+@functools.cache
+def functions(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The op, plain and compiled."""
+    function = ENTRIES[name].function if name in ENTRIES else getattr(torch, name)
+    return function, torch.compile(function, fullgraph=True, dynamic=True)
+
+
+def calls(name: str, dtype: str, counts: tuple[int, ...]) -> Iterator[tuple[str, list[Call]]]:
+    """Each case's name, and its call in both forms."""
     for tokens in counts:
-        arguments = sample(name, tokens, getattr(torch, dtype), **SIZES[name][0])
+        if name in ENTRIES:
+            arguments = sample(name, tokens, getattr(torch, dtype), **SIZES[name][0])
+        else:
+            arguments = (torch.randn(tokens, dtype=getattr(torch, dtype), device="cuda"),)
         for way, mode in ("forward", forward), ("with backward", training):
-            yield (
-                f"{name} | {dtype} | {tokens} | {way}",
-                mode(ENTRIES[name].function, *arguments),
-                mode(compiled, *arguments),
-            )
+            yield f"{name} | {dtype} | {tokens} | {way}", [mode(function, *arguments) for function in functions(name)]
+
+
+def warm_up(name: str, dtype: str) -> None:
+    hash_kernels()
+    for _, both in calls(name, dtype, (1, 300)):
+        for call in both:
+            call()
 
 
 def times(plain: Call, compiled: Call) -> list[float]:
-    return [round(time, 1) for time in (eager_time(plain), eager_time(compiled), device_time(plain, runs=3))]
+    return [round(time, 1) for time in (eager_time(plain, 9), eager_time(compiled, 9), device_time(plain, runs=3))]
 
 
-def survey(name: str, dtype: str, ready: Any, turn: Any) -> dict[str, list[float]]:
-    hash_kernels()
-    compiled, usual = torch.compile(ENTRIES[name].function, fullgraph=True, dynamic=True), SIZES[name][1]
-    try:
-        for _, *both in calls(name, dtype, compiled, (1, 300)):
-            for call in both:
-                call()
-    finally:
-        torch.cuda.empty_cache()
-        ready.wait()
-    with turn:
-        results = {case: times(*both) for case, *both in calls(name, dtype, compiled, (1, usual, 10 * usual))}
-        torch.cuda.empty_cache()
-    return results
+def measure(name: str, dtype: str) -> dict[str, list[float]]:
+    usual = SIZES[name][1]
+    return {case: times(*both) for case, both in calls(name, dtype, (1, usual, 10 * usual))}
 
 
 def main() -> None:
@@ -77,14 +80,12 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("survey_results.json"))
     arguments = parser.parse_args()
-    cases = [case for case in itertools.product(ENTRIES, DTYPES) if re.search(arguments.only, " | ".join(case))]
+    every = [*itertools.product(ENTRIES, DTYPES), ("sin", "float32")]
+    cases = [case for case in every if re.search(arguments.only, " | ".join(case))]
     results = json.loads(arguments.out.read_text()) if arguments.only and arguments.out.exists() else {}
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        ready, turn = manager.Barrier(len(cases)), manager.Lock()
-        for done in as_completed([pool.submit(survey, *case, ready, turn) for case in cases]):
-            results |= done.result()
-            arguments.out.write_text(json.dumps(results, sort_keys=True).replace("], ", "],\n ") + "\n")
+    for figures in in_turns(warm_up, measure, cases):
+        results |= figures
+        arguments.out.write_text(json.dumps(results, sort_keys=True).replace("], ", "],\n ") + "\n")
 
 
 if __name__ == "__main__":

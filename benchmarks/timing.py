@@ -50,7 +50,10 @@ def eager_time(call: Call, runs: int = 5) -> float:
 
 
 def host_time(call: Call) -> float:
-    """What an eager call costs the host: the median over fifteen batches of 100, with no wait for the device."""
+    """What an eager call costs the host: the median over fifteen batches of 100, with no wait for the device.
+
+    A backward runs in this thread. Waking autograd's own can take longer, and a model pays for that once a step.
+    """
 
     def batch() -> float:
         torch.cuda.synchronize()
@@ -59,7 +62,8 @@ def host_time(call: Call) -> float:
             call()
         return (time.perf_counter() - start) * 1e4
 
-    return statistics.median(batch() for _ in range(15))
+    with torch.autograd.set_multithreading_enabled(False):
+        return statistics.median(batch() for _ in range(15))
 
 
 def peak_memory(call: Call) -> float:

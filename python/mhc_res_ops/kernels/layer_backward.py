@@ -11,7 +11,7 @@ from .layer_arguments import Gradients, Options, Sources, Weights
 from .layer_forward import post_inputs
 from .operands import Preparation, Slicing, plan_preparation, slicing_of
 from .partials import sum_partials
-from .platform import Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
+from .platform import Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs, shrink
 from .split_sinkhorn import BACKWARD_GROUP
 from .stream_gradients import stream_gradients_kernel
 from .streams import Shape, as_streams, shape_of
@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
 
 _INTERPRETER = Tiling(64, 512, 2**17)
 WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
+# With no other gradient of the streams to load, taller tiles fit.
 PRE_ALONE = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
 # With hc_post, a thread holds the weights of each token that it has values of. More warps keep that to one token
 # where accesses are narrow, and make room for the weights of more than four streams.
@@ -51,12 +52,12 @@ SETUP_TILES = 4  # what it costs a program to load its slice of fn and to store 
 OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
 
 
-def _whole_pass(shape: Shape, itemsize: int, with_post: bool) -> Tiling | None:
+def _whole_pass(shape: Shape, itemsize: int, with_post: bool, with_out: bool) -> Tiling | None:
     """The tiles of the pass over the streams, if it is one launch."""
     if not shape.MIXES:
         return POST_ALONE
     if not with_post:
-        return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 else WITH_PRE
+        return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 and not with_out else WITH_PRE
     if shape.N > 4:
         return MANY_STREAMS if shape.N <= MOST_STREAMS else None
     return NARROW if itemsize == 2 and shape.ALIGN in (2, 4) else WITH_PRE
@@ -89,7 +90,13 @@ class StreamPlan(NamedTuple):
 
 @plan
 def _plan_streams(
-    device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype, strides: tuple[int, ...], with_post: bool
+    device: torch.device,
+    tokens: int,
+    shape: Shape,
+    dtype: torch.dtype,
+    strides: tuple[int, ...],
+    with_post: bool,
+    with_out: bool,
 ) -> StreamPlan:
     """Many partial sums for post and comb lie where later tokens will get their gradient, and are added up first."""
 
@@ -112,8 +119,14 @@ def _plan_streams(
             STAGES=tiling.stages,
         )
 
-    whole_pass = _whole_pass(shape, dtype.itemsize, with_post)
-    product, tiling, apart = whole_pass or THROUGH_FN, whole_pass or GRAD_X, whole_pass is None
+    def fitted(tiling: Tiling) -> Tiling:
+        """Slices of more than four streams are too narrow to shrink, so with less shared memory the tiles must."""
+        tight = shape.N > 4 and shrink(device) > 1
+        return tiling._replace(tokens=min(tiling.tokens, 16), stages=1) if tight else tiling
+
+    whole_pass = _whole_pass(shape, dtype.itemsize, with_post, with_out)
+    product, tiling, grad_fn = map(fitted, (whole_pass or THROUGH_FN, whole_pass or GRAD_X, GRAD_FN))
+    apart = whole_pass is None
     values = shape.N * shape.D
     step = max(THROUGH_FN_BYTES // (4 * values * product.tokens), 1) * product.tokens
 
@@ -123,7 +136,7 @@ def _plan_streams(
             return Part(count, [(None, launch(tiling, *whole))], None, groups(tiling, count), borrowed)
         chunks = [(run, first, min(step, run.stop - first)) for first in run[::step]]
         launches: list[tuple[Launch | None, Launch]] = [(launch(product, *c), launch(tiling, *c)) for c in chunks]
-        return Part(count, launches, launch(GRAD_FN, *whole), groups(GRAD_FN, count), borrowed)
+        return Part(count, launches, launch(grad_fn, *whole), groups(grad_fn, count), borrowed)
 
     slices, parts, first = slicing(tiling).SLICES, [], 0
     partial = slices * (shape.N + 1) * shape.N * 4 // dtype.itemsize * with_post  # of a token, in values of x
@@ -188,7 +201,7 @@ def backward(
         second(stats, scale, base, products, grad_post, grad_comb, factors, partials)
         grad_gates = sum_partials(partials)
 
-    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None)
+    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None, grad_out is not None)
     prepared = None if fn is None else plan.prepare(x, fn)
     grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
     through_fn = empty(x, plan.through_fn) if plan.through_fn else None
@@ -202,7 +215,7 @@ def backward(
         of_weights = empty(x, part.groups, sum(weight.numel() for weight in (fn, norm_weight) if weight is not None))
         for product, streams in part.chunks:
             if product:
-                product(*given, prepared, *saved, through_fn, None, grad_f, of_tokens, None)
+                product(inputs[0], *[None] * 4, grad_y, fn, prepared, *saved, through_fn, None, grad_f, of_tokens, None)
                 streams(*given, None, *saved, through_fn, grad_x, grad_f, of_tokens, None)
             else:
                 streams(*given, prepared, *saved, None, grad_x, grad_f, of_tokens, None if fn is None else of_weights)

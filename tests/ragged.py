@@ -15,7 +15,7 @@ SIZES = {
     "hc_split_sinkhorn": [(37, F32, 4), (131, BF16, 3)],
     "hc_pre": _LAYER,
     "hc_post": _LAYER,
-    "hc_post_pre": [*_LAYER, (147, BF16, 5, 200), (147, BF16, 7, 200)],
+    "hc_post_pre": [*_LAYER, (147, BF16, 5, 200)],
     "hc_head": _LAYER[:2],
     "sinkhorn": [(37, F32, 5, 3), (5, BF16, 9, 33), (2, F32, 201, 131)],
     "hash_topk": [(37, F32, 257, 6), (131, BF16, 5, 3)],

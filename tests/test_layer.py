@@ -77,7 +77,7 @@ def test_tokens_longer_than_a_piece_of_work_holds(kernels, norm):
     assert relative_error(y, reference.hc_pre(*arguments, norm_weight=weight)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.accelerator), 5, 7])
+@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.accelerator), 5])
 def test_partial_sums_in_borrowed_memory(kernels, n):
     """With this many, the backward takes the tokens in parts, and keeps a part's sums in the next one's gradient."""
     tokens, width = (70, 64) if DEVICE.type == "cpu" else (20001, 2048)

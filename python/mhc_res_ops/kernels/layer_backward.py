@@ -31,13 +31,12 @@ _INTERPRETER = Tiling(64, 512, 2**17)
 WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
 # With no other gradient of the streams to load, taller tiles fit.
 PRE_ALONE = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
-# With hc_post, a thread holds the weights of each token that it has values of. More warps keep that to one token
-# where accesses are narrow, and make room for the weights of more than four streams.
+# With hc_post, a thread holds the weights of each token that it has values of. With narrow accesses, more warps keep
+# that to one token.
 NARROW = per_chip(nvidia=Tiling(16, 64, 16384, 8, 3), ascend=None, interpreter=_INTERPRETER)
-MANY_STREAMS = per_chip(nvidia=Tiling(32, 64, 16384, 8, 3), ascend=None, interpreter=_INTERPRETER)
-MOST_STREAMS = 6  # with more, a slice of fn that fits on chip is too narrow for hc_post's sums over its columns
-# Otherwise the two products get launches of their own, and so tiles of their own shapes, as Ascend's cube and vector
-# cores need. The first hands over to the second a chunk of tokens at a time, on Ascend in L2.
+# On Ascend the two products get launches of their own, and so tiles of their own shapes, as its cube and vector cores
+# need. So they do where a slice of fn that fits on chip is too narrow for hc_post's sums over its columns. The first
+# hands over to the second a chunk of tokens at a time, on Ascend in L2.
 THROUGH_FN = per_chip(nvidia=Tiling(64, 64, 16384, 4, 2, 2), ascend=Tiling(32, 128, 16384), interpreter=_INTERPRETER)
 GRAD_X = per_chip(nvidia=Tiling(1, 128, 2**18, 1, 1, 64), ascend=Tiling(1, 1024, 2**17), interpreter=_INTERPRETER)
 GRAD_FN = per_chip(nvidia=Tiling(32, 64, 16384, 8, 3), ascend=Tiling(16, 64, 8192), interpreter=_INTERPRETER)
@@ -59,7 +58,7 @@ def _whole_pass(shape: Shape, itemsize: int, with_post: bool, with_out: bool) ->
     if not with_post:
         return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 and not with_out else WITH_PRE
     if shape.N > 4:
-        return MANY_STREAMS if shape.N <= MOST_STREAMS else None
+        return None
     return NARROW if itemsize == 2 and shape.ALIGN in (2, 4) else WITH_PRE
 
 

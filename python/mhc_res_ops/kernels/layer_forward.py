@@ -38,7 +38,7 @@ def _tiling(nvidia: Tiling) -> Tiling:
 
 # Larger batches are faster on an H200, but overflow the H100's L2.
 PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1, registers=168))
-FLOAT_PRE = _tiling(Tiling(16, 256, 32768, 16, stages=3, batch=1))
+FLOAT_PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1))
 # More than four streams take more products per value. Taller tiles share their latency.
 TALL_PRE = _tiling(Tiling(32, 128, 32768, 8, stages=3, batch=2))
 POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=4, batch=2))

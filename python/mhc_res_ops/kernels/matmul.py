@@ -23,10 +23,9 @@ class Tiling(NamedTuple):
     step: int  # along the summed index, at most
     least_steps: int  # that are worth a program of their own
     per_core: int = 1  # programs that few long sums are divided among
-    stages: int | None = None
 
 
-TILING = per_chip(nvidia=Tiling(64, 32, 16, 8, 3), ascend=Tiling(64, 64, 16), interpreter=Tiling(16, 128, 2))
+TILING = per_chip(nvidia=Tiling(64, 32, 16, 8), ascend=Tiling(64, 64, 16), interpreter=Tiling(16, 128, 2))
 
 
 @triton.jit
@@ -103,7 +102,6 @@ def matmul_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """out is [shares, count, m, n], with `down` by `across` tiles in a matrix. The shares divide the steps along k."""
     each = tl.cdiv(steps, shares)
@@ -111,7 +109,7 @@ def matmul_kernel(
         i, j, result = work // across % down, work % across, work // (across * down)
         matrix, first = result % count, result // count * each
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in tl.range(first, tl.minimum(first + each, steps), num_stages=STAGES):
+        for step in range(first, tl.minimum(first + each, steps)):
             left = load_matrix(a, matrix, (m, k), (i, step), (ROWS, STEP), TRANSPOSED == "a")
             right = load_matrix(b, matrix, (k, n), (step, j), (STEP, COLUMNS), TRANSPOSED == "b")
             total = dot_floats(left, right, total)
@@ -149,7 +147,6 @@ def _plan(
         ROWS=rows,
         COLUMNS=columns,
         STEP=step,
-        STAGES=TILING.stages,
     )
     return launch, (*a[:-2], m, n), shares
 

@@ -17,6 +17,9 @@ from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, pro
 from .products import LOW, half_unit, halves, parts_of, side_by_side
 from .streams import Shape, load_streams
 
+# That one program prepares, at most. The first pass waits for all of them, so NVIDIA spreads them over the chip.
+PREPARED_VALUES = per_chip(nvidia=2048, ascend=2**20, interpreter=8192)
+
 
 @dataclass(frozen=True)
 class Slicing:
@@ -27,6 +30,11 @@ class Slicing:
     WIDE: bool  # the streams lie side by side in one operand
     PAIRED: bool  # two parts share an operand, to fill the 64 rows of NVIDIA's matrix units
     SCALED: bool  # those two are float16, in a unit for each row
+
+    @property
+    def height(self) -> int:
+        """Of an operand."""
+        return self.ROWS * (2 if self.PAIRED else 1)
 
 
 def slicing_of(
@@ -43,14 +51,19 @@ def slicing_of(
 
 @triton.jit
 def _split(
-    fn: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr, COUNT: tl.constexpr
+    fn: tl.tensor,
+    piece: tl.tensor,
+    row: tl.tensor,
+    STREAMS: tl.constexpr,
+    S: tl.constexpr,
+    W: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> tl.tuple:
     """For each of COUNT streams from `fn` on, or for all side by side, a tuple of parts [rows, columns].
 
-    The second result is each row's unit.
+    `row` [rows, 1] says which of an operand's rows. The second result is each one's unit.
     """
     column = piece * W.COLUMNS + tl.arange(0, W.COLUMNS)[None, :]
-    row = tl.arange(0, W.ROWS * (2 if W.PAIRED else 1))[:, None]
     # Eight rows of each part in turn: a thread of the product then holds both parts of its mixes.
     mix = row // 16 * 8 + row % 8 if W.PAIRED else row
     mask = (mix < S.MIXES) & (column < S.D // S.ALIGN * S.ALIGN)
@@ -73,19 +86,26 @@ def _split(
 
 
 @triton.jit
-def _units_place(prepared: tl.tensor, piece: tl.tensor, W: tl.constexpr) -> tl.tensor:
+def _units_place(prepared: tl.tensor, piece: tl.tensor, row: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """The rows' units lie behind all operands."""
-    units = (prepared + W.SLICES * 2 * W.ROWS * W.LENGTH).to(tl.pointer_type(tl.float32))
-    return units + piece * (2 * W.ROWS) + tl.arange(0, 2 * W.ROWS)[:, None]
+    units = (prepared + W.SLICES * W.height * W.LENGTH).to(tl.pointer_type(tl.float32))
+    return units + piece * W.height + row
 
 
 @triton.jit
-def _place(prepared: tl.tensor, piece: tl.tensor, operands: tl.tuple, i: tl.constexpr, k: tl.constexpr) -> tl.tensor:
+def _place(
+    prepared: tl.tensor,
+    piece: tl.tensor,
+    row: tl.tensor,
+    operands: tl.tuple,
+    i: tl.constexpr,
+    k: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tensor:
     """Where part k of operand i lies, if the buffer is a run of pieces like `operands`."""
-    ROWS: tl.constexpr = operands[0][0].shape[0]
     COLUMNS: tl.constexpr = operands[0][0].shape[1]
-    first = ((piece * len(operands) + i) * len(operands[0]) + k) * ROWS
-    return prepared + (first + tl.arange(0, ROWS)[:, None]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first = ((piece * len(operands) + i) * len(operands[0]) + k) * W.height
+    return prepared + (first + row) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
@@ -93,17 +113,18 @@ def load_operands(
     fn: tl.tensor, prepared: tl.tensor, piece: tl.tensor, STREAMS: tl.constexpr, S: tl.constexpr, W: tl.constexpr
 ) -> tl.tuple:
     """The operands of a slice and their units, from `prepared` unless that is None."""
-    operands, units = _split(fn, piece, STREAMS, S, W, S.N)
+    row = tl.arange(0, W.height)[:, None]
+    operands, units = _split(fn, piece, row, STREAMS, S, W, S.N)
     if prepared is not None:  # only their shapes are used
         loaded = ()
         for i in tl.static_range(len(operands)):
             parts = ()
             for k in tl.static_range(len(operands[0])):
-                parts += (tl.load(_place(prepared, piece, operands, i, k)),)
+                parts += (tl.load(_place(prepared, piece, row, operands, i, k, W)),)
             loaded += (parts,)
         operands = loaded
         if W.SCALED:
-            units = tl.load(_units_place(prepared, piece, W))
+            units = tl.load(_units_place(prepared, piece, row, W))
     return operands, units
 
 
@@ -116,18 +137,21 @@ def prepare_kernel(
     count: tl.tensor,
     S: tl.constexpr,
     W: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
-    """Write the operands beside streams of x's dtype, and clear `count` counters."""
+    """Write the operands beside streams of x's dtype, BAND rows at a time, and clear `count` counters."""
     if counters is not None:
         admit()
     STEPS: tl.constexpr = S.N if ASCEND else 1  # the Unified Buffer takes one stream at a time
-    for work in range(tl.program_id(0), W.SLICES * STEPS, tl.num_programs(0)):
-        operands, units = _split(fn + work % STEPS * S.D, work // STEPS, x.dtype.element_ty, S, W, S.N // STEPS)
+    BANDS: tl.constexpr = W.height // BAND
+    for work in range(tl.program_id(0), W.SLICES * STEPS * BANDS, tl.num_programs(0)):
+        step, row = work // BANDS, work % BANDS * BAND + tl.arange(0, BAND)[:, None]
+        operands, units = _split(fn + step % STEPS * S.D, step // STEPS, row, x.dtype.element_ty, S, W, S.N // STEPS)
         if W.SCALED:
-            tl.store(_units_place(prepared, work, W), units)
+            tl.store(_units_place(prepared, step, row, W), units)
         for i in tl.static_range(len(operands)):
             for k in tl.static_range(len(operands[0])):
-                tl.store(_place(prepared, work, operands, i, k), operands[i][k])
+                tl.store(_place(prepared, step, row, operands, i, k, W), operands[i][k])
     if counters is not None:
         for first in range(tl.program_id(0) * 512, count, tl.num_programs(0) * 512):
             tl.store(counters + first + tl.arange(0, 512), 0, mask=first + tl.arange(0, 512) < count)
@@ -148,7 +172,9 @@ class Preparation:
 def plan_preparation(
     device: torch.device, streams: torch.dtype, shape: Shape, slicing: Slicing, counters: int = 0
 ) -> Preparation:
-    launch = Launch(prepare_kernel, programs(slicing.SLICES, device), counters, warps=16, S=shape, W=slicing)
+    band = min(floor_pow2(PREPARED_VALUES // slicing.LENGTH), slicing.height)
+    grid = programs(slicing.SLICES * slicing.height // band, device)
+    launch = Launch(prepare_kernel, grid, counters, S=shape, W=slicing, BAND=band)
     whole = ASCEND and streams != torch.bfloat16  # see parts_of
     parts = 1 if whole else 3 if streams == torch.float32 and not slicing.SCALED else 2
     row = slicing.LENGTH + 2 * slicing.SCALED  # a unit takes the room of two values

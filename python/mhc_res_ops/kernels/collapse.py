@@ -208,7 +208,7 @@ def collapse_kernel(
     for work in range(tl.program_id(0), tiles * PIECES, tl.num_programs(0)):
         tile, piece = work // PIECES, work % PIECES - WEIGHTS
         if counters is not None:
-            wait_for(counters + counter_of(tile, groups, BATCH), SLICES)
+            wait_for(counters + counter_of(tile, groups, BATCH), SLICES, work % PIECES == PIECES - 1)
         elif EARLY:
             wait_for_all()
         partial = partials + tl.cast(tile, tl.int64) * (SLICES * (S.MIXES + 1) * TOKENS)

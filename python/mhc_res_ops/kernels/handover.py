@@ -1,8 +1,8 @@
 """Lets a consumer kernel run beside its producer on NVIDIA's Hopper, and read each tile while it is still in L2.
 
 The consumer is launched `early`: it starts once every program of the producer has called `admit`. All producers are
-then running and none waits for a consumer, so a consumer that waits for a tile cannot block them. If the driver starts
-the consumer late, it finds every tile done. Other chips run the two in turn, on chunks of tokens.
+then running, and wait for the consumer only briefly, so a consumer that waits for a tile cannot block them. If the
+driver starts the consumer late, it finds every tile done. Other chips run the two in turn, on chunks of tokens.
 """
 
 import functools
@@ -14,6 +14,7 @@ import triton.language as tl
 from .platform import ASCEND, INTERPRETED
 
 PATIENCE = tl.constexpr(100)
+LEAD = tl.constexpr(2)  # tiles by which a producer may be ahead of the consumer
 
 
 @functools.cache
@@ -48,17 +49,17 @@ def announce(
     BATCH: tl.constexpr,
     patience: tl.tensor,
 ) -> tl.tensor:
-    """If this `step` ends a batch, count the program's stores so far, and let the batch before reach `count`.
+    """If this `step` ends a batch, count the program's stores so far, and let the consumer reach an earlier batch.
 
     `turn` is the program's group and the number of groups. Counting stalls a program for about a seventh of a tile's
-    time, hence the batches. The wait only keeps fast programs from pushing unfinished tiles out of L2, so it ends
-    after `patience` looks. The result is the patience for the next call, which is 0 once a wait has run out.
+    time, hence the batches. A consumer that falls out of L2 slows down and never catches up. The wait only prevents
+    that, so it ends after `patience` looks. The result is the next call's patience, which is 0 once a wait has run out.
     The barrier is in here because Triton does not prefetch across one that it can see.
     """
     group, groups = turn
     batch = group + step // BATCH * groups
     done = tl.where(last | (step % BATCH == BATCH - 1), batch, -1)
-    behind = batch - groups
+    behind = batch - groups * max(LEAD // BATCH, 1)
     return tl.inline_asm_elementwise(
         """{ .reg .pred p; .reg .u32 t, looks; .reg .u64 at;
         mov.u32 $0, $5; setp.lt.s32 p, $2, 0; @p bra.uni skip; mov.u32 t, %tid.x; bar.sync 0;
@@ -75,7 +76,7 @@ def announce(
             counters,
             tl.cast(done, tl.int32),
             tl.cast(behind, tl.int32),
-            tl.cast(count, tl.int32),
+            tl.cast(count + 1, tl.int32),
             tl.cast(patience, tl.int32),
         ],
         tl.int32,
@@ -85,13 +86,15 @@ def announce(
 
 
 @triton.jit
-def wait_for(counter: tl.tensor, count: tl.constexpr) -> None:
+def wait_for(counter: tl.tensor, count: tl.constexpr, reports: tl.tensor) -> None:
+    """Until `count` producers have announced. A program that `reports` then adds 1, which `announce` waits for."""
     tl.inline_asm_elementwise(
         """{ .reg .pred wait; mov.u32 $0, %tid.x; setp.ne.u32 wait, $0, 0; @wait bra done;
         poll: ld.acquire.gpu.global.u32 $0, [$1]; setp.lt.u32 wait, $0, $2; @wait nanosleep.u32 200; @wait bra poll;
+        setp.ne.u32 wait, $3, 0; @wait red.relaxed.gpu.global.add.u32 [$1], 1;
         done: bar.sync 0; }""",
-        "=&r,l,r,~{memory}",
-        [counter, tl.cast(count, tl.int32)],
+        "=&r,l,r,r,~{memory}",
+        [counter, tl.cast(count, tl.int32), tl.cast(reports, tl.int32)],
         tl.int32,
         False,
         1,

@@ -144,7 +144,8 @@ def _plan(
             EARLY=early,
         )
 
-    weights = tiling.tokens // tiling.weighed
+    # Many short tokens keep a core busy even beside long pieces of work.
+    weights = tiling.tokens // (max(tiling.weighed, 16) if warps == 1 else tiling.weighed)
     roles = [(weights, 0), (0, spanning.SPANS)] if ASCEND else [(weights, spanning.SPANS)]
     ranges = [(first, min(step, all_tiles - first)) for first in range(0, all_tiles, step)]
     chunks = [(first_pass(*tiles), [second_pass(*tiles, *role) for role in roles]) for tiles in ranges]

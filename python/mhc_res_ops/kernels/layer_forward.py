@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
     stages: int | None = None
     per_core: int = 1  # programs of the first pass
     batch: int = 0  # tiles that it hands over at a time, where it can (handover.py); with 0 the passes take turns
-    registers: int | None = None  # of its threads, at most, to leave room for the second pass
     collapsed: int = 4096  # 16-bit values in a tile of the second pass, over all streams
     held: int = 8  # such tiles that a piece of work loads at once
     span: int | None = 8  # such tiles that it collapses, at most; None or a norm makes it the whole token
@@ -37,12 +36,11 @@ def _tiling(nvidia: Tiling) -> Tiling:
 
 
 # Larger batches are faster on an H200, but overflow the H100's L2.
-PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1, registers=168))
-FLOAT_PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1))
+PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1))  # for float32 streams also with hc_post
+POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=4, batch=2))
 # More than four streams take more products per value. Taller tiles share their latency.
 TALL_PRE = _tiling(Tiling(32, 128, 32768, 8, stages=3, batch=2))
-POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=4, batch=2))
-# They, and float32 streams, also need more shared memory for each stage.
+# They also need more shared memory for each stage.
 SHALLOW_POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=3, batch=2))
 # NVIDIA cannot prefetch less than four bytes at a time. Two programs then fill a core, to hide each other's latency.
 UNALIGNED = _tiling(Tiling(16, 128, 32768, 16, stages=3, per_core=2))
@@ -89,15 +87,15 @@ def _plan(
     tokens, n, width, itemsize = x_shape[:-2].numel(), x_shape[-2], x_shape[-1], dtype.itemsize
     iters, *epsilons, convention = options
     shape, early = shape_of(n, width, mixes, strides[:3]), handover.available(device)
-    decode, light = tokens <= DECODE_TOKENS, itemsize == 2 and n <= 4
+    decode = tokens <= DECODE_TOKENS
     if decode:
         tiling = DECODE
     elif shape.ALIGN * itemsize < 4:
         tiling = UNALIGNED
-    elif fused or mixes == n > 4:  # the head's few mixes leave its slices too wide for taller tiles
-        tiling = POST_PRE if light else SHALLOW_POST_PRE
+    elif n > 4:  # the head's few mixes leave its slices too wide for taller tiles
+        tiling = SHALLOW_POST_PRE if fused or mixes == n else TALL_PRE
     else:
-        tiling = PRE if light else FLOAT_PRE if n <= 4 else TALL_PRE
+        tiling = POST_PRE if fused and itemsize == 2 else PRE
     columns = tiling.columns * (2 if n <= 2 else 1)
     wide = fused or (itemsize == 4 and n <= 4)  # for tiles that are computed, and not read straight from memory
     slicing = slicing_of(device, shape, dtype, columns, tiling.weights, wide, paired=True)
@@ -117,7 +115,6 @@ def _plan(
             programs(groups(tiles) * slices, device, cube=True),
             *(tokens, first, tiles, groups(tiles), *strides),
             early=overlap,
-            registers=tiling.registers,
             S=shape,
             TOKENS=tiling.tokens,
             W=slicing,

@@ -17,6 +17,7 @@ from timing import Call, device_time, eager_time, forward, host_time, peak_memor
 
 BF16, F32 = torch.bfloat16, torch.float32
 SUBLAYERS = 8
+WAYS: dict[str, Callable[..., Call]] = {"": forward, " + backward": training}
 PEER_SIZES = {
     "TileKernels": [(8192, 4096), (8192, 7168), (32, 4096)],
     "Liger": [(8192, 4096)],  # at D = 7168 its first call takes over a minute
@@ -47,8 +48,8 @@ def call_of(mode: Callable[..., Call], function: peers.Function, inputs: Callabl
 
 
 def both_ways(work: str, size: str, who: str, function: peers.Function, inputs: Callable[[], Any]) -> Iterator[Case]:
-    yield Case(work, size, who, call_of(forward, function, inputs))
-    yield Case(f"{work} + backward", size, who, call_of(training, function, inputs))
+    for way, mode in WAYS.items():
+        yield Case(work + way, size, who, call_of(mode, function, inputs))
 
 
 def mhc_res_cases() -> Iterator[Case]:
@@ -106,9 +107,13 @@ def chain(layer: peers.Layer, x: Tensor, *weights: Tensor) -> Tensor:
     return layer.post(y, x, post, comb)
 
 
-def normed_pre(tokens: int, width: int) -> Call:
-    pre = functools.partial(ops.hc_pre, norm_weight=torch.randn(width, dtype=BF16, device="cuda"))
-    return forward(pre, *sample("hc_pre", tokens, BF16, 4, width))
+def normed(mode: Callable[..., Call], name: str, tokens: int, width: int) -> Call:
+    """As a patched model calls the op."""
+
+    def op(*arguments: Tensor) -> Any:
+        return ENTRIES[name].function(*arguments[:-1], norm_weight=arguments[-1])
+
+    return mode(op, *sample(name, tokens, BF16, 4, width), torch.randn(width, dtype=BF16, device="cuda"))
 
 
 def layer_cases() -> Iterator[Case]:
@@ -130,8 +135,11 @@ def layer_cases() -> Iterator[Case]:
             yield Case(
                 "hc_post_pre", size, who, call_of(forward, layer.post_pre, functools.partial(inputs, slice(None)))
             )
-            if who == "ours" and (tokens, width) in PEER_SIZES["TileKernels"]:
-                yield Case("hc_pre with norm", size, who, functools.partial(normed_pre, tokens, width))
+            if who == "ours" and width % 512 == 0:
+                for name, (way, mode) in itertools.product(("hc_pre", "hc_post_pre"), WAYS.items()):
+                    yield Case(
+                        f"{name} with norm{way}", size, who, functools.partial(normed, mode, name, tokens, width)
+                    )
             if tokens > 32:
                 step = call_of(
                     training,

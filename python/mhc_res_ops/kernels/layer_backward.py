@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
 _INTERPRETER = Tiling(64, 512, 2**17)
 WITH_PRE = per_chip(nvidia=Tiling(16, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
-# With no other gradient of the streams to load, taller tiles fit.
+# For a bare hc_pre, with no norm and no other gradient of the streams to add, taller tiles fit.
 PRE_ALONE = per_chip(nvidia=Tiling(32, 64, 16384, 4, 3, 2), ascend=None, interpreter=_INTERPRETER)
 # With hc_post, a thread holds the weights of each token that it has values of. With narrow accesses, more warps keep
 # that to one token.
@@ -51,12 +51,12 @@ SETUP_TILES = 4  # what it costs a program to load its slice of fn and to store 
 OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
 
 
-def _whole_pass(shape: Shape, itemsize: int, with_post: bool, with_out: bool) -> Tiling | None:
+def _whole_pass(shape: Shape, itemsize: int, with_post: bool, bare: bool) -> Tiling | None:
     """The tiles of the pass over the streams, if it is one launch."""
     if not shape.MIXES:
         return POST_ALONE
     if not with_post:
-        return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 and not with_out else WITH_PRE
+        return PRE_ALONE if shape.N <= 4 and shape.ALIGN == 8 and bare else WITH_PRE
     if shape.N > 4:
         return None
     return NARROW if itemsize == 2 and shape.ALIGN in (2, 4) else WITH_PRE
@@ -95,7 +95,7 @@ def _plan_streams(
     dtype: torch.dtype,
     strides: tuple[int, ...],
     with_post: bool,
-    with_out: bool,
+    bare: bool,
 ) -> StreamPlan:
     """Many partial sums for post and comb lie where later tokens will get their gradient, and are added up first."""
 
@@ -123,7 +123,7 @@ def _plan_streams(
         tight = shape.N > 4 and shrink(device) > 1
         return tiling._replace(tokens=min(tiling.tokens, 16), stages=1) if tight else tiling
 
-    whole_pass = _whole_pass(shape, dtype.itemsize, with_post, with_out)
+    whole_pass = _whole_pass(shape, dtype.itemsize, with_post, bare)
     product, tiling, grad_fn = map(fitted, (whole_pass or THROUGH_FN, whole_pass or GRAD_X, GRAD_FN))
     apart = whole_pass is None
     values = shape.N * shape.D
@@ -200,7 +200,8 @@ def backward(
         second(stats, scale, base, products, grad_post, grad_comb, factors, partials)
         grad_gates = sum_partials(partials)
 
-    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None, grad_out is not None)
+    bare = grad_out is None and norm_weight is None
+    plan = _plan_streams(x.device, tokens, shape, x.dtype, strides + out_strides, f is not None, bare)
     prepared = None if fn is None else plan.prepare(x, fn)
     grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
     through_fn = empty(x, plan.through_fn) if plan.through_fn else None

@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     collapsed: int = 4096  # 16-bit values in a tile of the second pass, over all streams
     held: int = 8  # such tiles that a piece of work loads at once
     span: int | None = 8  # such tiles that it collapses, at most; None or a norm makes it the whole token
+    registers: int | None = None  # of the first pass's threads, at most, where a norm makes the second need more
 
 
 def _tiling(nvidia: Tiling) -> Tiling:
@@ -36,8 +37,9 @@ def _tiling(nvidia: Tiling) -> Tiling:
 
 
 # Larger batches are faster on an H200, but overflow the H100's L2.
-PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1))  # for float32 streams also with hc_post
+PRE = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1, registers=168))
 POST_PRE = _tiling(Tiling(16, 128, 32768, 8, stages=4, batch=2))
+FLOAT = _tiling(Tiling(16, 256, 32768, 8, stages=3, batch=1))  # for float32 streams, with hc_post or without
 # More than four streams take more products per value. Taller tiles share their latency.
 TALL_PRE = _tiling(Tiling(32, 128, 32768, 8, stages=3, batch=2))
 # They also need more shared memory for each stage.
@@ -95,7 +97,7 @@ def _plan(
     elif n > 4:  # the head's few mixes leave its slices too wide for taller tiles
         tiling = SHALLOW_POST_PRE if fused or mixes == n else TALL_PRE
     else:
-        tiling = POST_PRE if fused and itemsize == 2 else PRE
+        tiling = FLOAT if itemsize == 4 else POST_PRE if fused else PRE
     columns = tiling.columns * (2 if n <= 2 else 1)
     wide = fused or (itemsize == 4 and n <= 4)  # for tiles that are computed, and not read straight from memory
     slicing = slicing_of(device, shape, dtype, columns, tiling.weights, wide, paired=True)
@@ -115,6 +117,7 @@ def _plan(
             programs(groups(tiles) * slices, device, cube=True),
             *(tokens, first, tiles, groups(tiles), *strides),
             early=overlap,
+            registers=tiling.registers if norm else None,
             S=shape,
             TOKENS=tiling.tokens,
             W=slicing,
@@ -142,7 +145,7 @@ def _plan(
         )
 
     # Many short tokens keep a core busy even beside long pieces of work.
-    weights = tiling.tokens // (max(tiling.weighed, 16) if warps == 1 else tiling.weighed)
+    weights = tiling.tokens // (max(tiling.weighed, 16) if warps == 1 and not fused else tiling.weighed)
     roles = [(weights, 0), (0, spanning.SPANS)] if ASCEND else [(weights, spanning.SPANS)]
     ranges = [(first, min(step, all_tiles - first)) for first in range(0, all_tiles, step)]
     chunks = [(first_pass(*tiles), [second_pass(*tiles, *role) for role in roles]) for tiles in ranges]

@@ -82,11 +82,14 @@ class Launch:
         warps: int = 4,
         stages: int = 1,
         early: bool = False,
+        registers: int | None = None,
         together: bool = False,
         **constants: Any,
     ) -> None:
         self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
+        if registers and not ASCEND:  # of a thread, at most
+            self.options["maxnreg"] = registers
         if together:  # all programs run at once, so that they may wait for each other
             self.options["launch_cooperative_grid"] = True
         if early:  # see handover.py

@@ -34,7 +34,14 @@ def operator(fake: Function, tensors: int) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         op = _define(function, fake)
-        return lambda *arguments: (function if is_plain_eager(arguments[:tensors]) else op)(*arguments)
+
+        def call(*arguments: Any) -> Any:
+            given = tuple(x for x in arguments[:tensors] if x is not None)
+            # Batched gradients, as of a vectorised Jacobian, look plain but have no storage.
+            plain = is_plain_eager(given) and all(map(torch._C._has_storage, given))
+            return (function if plain else op)(*arguments)
+
+        return call
 
     return register
 
@@ -61,10 +68,13 @@ def is_plain_eager(tensors: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling():
         return False
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or x.is_neg() or x.is_meta or not torch._C._has_storage(x)):
-            return False
+        if x is not None:
+            if type(x) not in _PLAIN or x.is_neg():
+                return False
+            last = x  # all are on one device
     return not (
-        torch._C._len_torch_dispatch_stack()
+        last.is_meta
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()

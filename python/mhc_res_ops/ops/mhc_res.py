@@ -71,7 +71,7 @@ def _backward(ctx: Any, grad: Tensor, x: Tensor, h_res: Tensor) -> Tensor | tupl
     with_x, with_h = ctx.needs_input_grad[:2]
     if with_h:
         return _mhc_res_backward(grad, x, h_res, with_x, ctx.backend)
-    return _mhc_res(grad, h_res.T, ctx.backend)
+    return torch.ops.mhc_res_ops.mhc_res(grad, h_res.T, ctx.backend)
 
 
 @differentiable(lambda x, h_res, backend: x.new_empty(x.shape), reference.mhc_res, _backward, tensors=2)

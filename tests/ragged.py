@@ -1,10 +1,12 @@
 """Runs one op, forward and backward, at sizes that fill no tile. Run by test_memcheck.py under compute-sanitizer."""
 
+import functools
 import sys
 
 import torch
 
 from mhc_res_ops.cli.entries import ENTRIES
+from mhc_res_ops.sharding import hc_pre_through
 from support import DEVICE, forward_backward, on_device
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -36,6 +38,9 @@ def run(name):
         arguments = entry.sample(*sizes)
         options = {"norm_weight": torch.ones(sizes[3], device=DEVICE)} if "pre" in name and sizes[1] == F32 else {}
         forward_backward(lambda *xs, options=options: entry.function(*xs, **options), on_device(*arguments))
+        if name == "hc_pre":
+            through = functools.partial(hc_pre_through, sinkhorn_iters=2, eps=1e-6, rms_eps=1e-6, **options)
+            forward_backward(through, on_device(*arguments))
         with torch.no_grad():
             entry.function(*on_device(*arguments), **options)
 

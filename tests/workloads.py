@@ -8,6 +8,7 @@ import collections
 import torch
 
 import mhc_res_ops as ops
+from mhc_res_ops.sharding import hc_pre_through
 from recording import record
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -100,6 +101,8 @@ def layer(tokens=8192, n=4, width=4096, dtype=BF16, norm=False, only=("pre", "po
     options = {"norm_weight": empty(width, dtype=dtype)} if norm else {}
     if "pre" in only:
         train(ops.hc_pre, x, *weights, **options)
+    if "through" in only:
+        train(hc_pre_through, x, *weights, sinkhorn_iters=20, eps=1e-6, rms_eps=1e-6, **options)
     if "post" in only:
         train(ops.hc_post, *sources)
     if "post_pre" in only:
@@ -113,7 +116,7 @@ def layer_flash():
 
 
 def layer_pro_and_odd():
-    layer(width=7168, norm=True, only=["post_pre"])
+    layer(width=7168, norm=True, only=["through", "post_pre"])
     layer(tokens=32, width=1001, only=["post_pre", "post"])
 
 

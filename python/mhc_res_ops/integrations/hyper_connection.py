@@ -39,7 +39,7 @@ class Connection(Patched):
         check_options(self.hc_sinkhorn_iters, self.hc_eps, "deepseek")
 
     def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
-        """A form of `hc_pre`, with this module's parameters, and the options that its config gave it."""
+        """One of the layer's ops, with this module's parameters and the options that its config gave it."""
         iters, eps, rms_eps = self.hc_sinkhorn_iters, self.hc_eps, norm_eps(self.input_norm)
         return op(*sources, self.fn, self.scale, self.base, sinkhorn_iters=iters, eps=eps, rms_eps=rms_eps, **norm)
 

@@ -17,7 +17,7 @@ from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, pro
 from .products import LOW, half_unit, halves, parts_of, side_by_side
 from .streams import Shape, load_streams
 
-# That one program prepares, at most. The first pass waits for all of them, so NVIDIA spreads them over the chip.
+# Values of fn that one program prepares. The first pass waits for all of them, so NVIDIA spreads them over the chip.
 PREPARED_VALUES = per_chip(nvidia=2048, ascend=2**20, interpreter=8192)
 
 

@@ -1,6 +1,5 @@
 """Batched singular value decomposition."""
 
-import math
 from typing import Any
 
 import torch
@@ -50,17 +49,15 @@ def _shapes(x: Tensor, rank: int | None) -> tuple[tuple[int, ...], ...]:
     return (*batch, m, rank or 0), (*batch, rank or min(m, n)), (*batch, rank or 0, n)
 
 
+def _kept(x: Tensor, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the whole of U, S and Vh in float32, if the kernels' backward will need them."""
+    shapes = _shapes(x, min(x.shape[-2:])) if keep else ((0,),) * 3
+    u, s, vh = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    return u, s, vh
+
+
 def _empty_outputs(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, ...]:
-    """U, S and Vh; then, for the kernels' backward, room for all of the three in float32."""
-    u, s, vh = _shapes(x, rank)
-    kept = sum(map(math.prod, _shapes(x, min(x.shape[-2:])))) if keep and not takes_reference(backend, x.device) else 0
-    return x.new_empty(u), x.new_empty(s), x.new_empty(vh), x.new_empty(kept, dtype=torch.float32)
-
-
-def _factors(x: Tensor, kept: Tensor) -> list[Tensor]:
-    shapes = _shapes(x, min(x.shape[-2:]))
-    parts = kept.split_with_sizes([math.prod(shape) for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return *map(x.new_empty, _shapes(x, rank)), *_kept(x, keep and not takes_reference(backend, x.device))
 
 
 def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,38 +67,39 @@ def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, Tensor,
     return x.new_empty(u), reference.svdvals(x), x.new_empty(vh)
 
 
-@operator(fake=lambda grad_u, grad_s, grad_vh, x, *_: x.new_empty(x.shape), tensors=5)
+@operator(fake=lambda grad_u, grad_s, grad_vh, x, *_: x.new_empty(x.shape), tensors=7)
 def _svd_backward(
     grad_u: Tensor | None,
     grad_s: Tensor | None,
     grad_vh: Tensor | None,
     x: Tensor,
-    kept: Tensor,
+    u: Tensor,
+    s: Tensor,
+    vh: Tensor,
     rank: int | None,
 ) -> Tensor:
     import mhc_res_ops.kernels.svd_backward as kernels
 
     grads = (grad_u, grad_s, grad_vh) if rank else (None, grad_s, None)
-    return kernels.backward(grads, _factors(x, kept), rank or min(x.shape[-2:]), x.dtype)
+    return kernels.backward(grads, [u, s, vh], rank or s.shape[-1], x.dtype)
 
 
 def _backward(ctx: Any, *arguments: Any) -> Tensor:
-    *grads, x, rank, _, kept = arguments
-    return _svd_backward(*grads, x, kept, rank)
+    *grads, x, rank, _, u, s, vh = arguments
+    return _svd_backward(*grads, x, u, s, vh, rank)
 
 
-@differentiable(_empty_outputs, _reference, _backward, tensors=1, extras=1)
-def _svd(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@differentiable(_empty_outputs, _reference, _backward, tensors=1, extras=3)
+def _svd(
+    x: Tensor, rank: int | None, keep: bool, backend: str | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     if resolve(backend, x.device) == "reference":
-        return *_reference(x, rank, keep), x.new_empty(0, dtype=torch.float32)
+        return *_reference(x, rank, keep), *_kept(x, False)
     import mhc_res_ops.kernels.svd as kernels
 
-    u, s, vh, kept = _empty_outputs(x, rank, keep, backend)
+    outputs: Any = _empty_outputs(x, rank, keep, backend)
+    kernels.decompose(x, *outputs[3:] if keep else outputs[:3])
     if keep:
-        factors = _factors(x, kept)
-        kernels.decompose(x, *factors)
-        for result, factor in zip((u, s, vh), factors, strict=True):
+        for result, factor in zip(outputs[:3], outputs[3:], strict=True):
             result.copy_(factor.as_strided(result.shape, factor.stride()))
-    else:
-        kernels.decompose(x, u, s, vh)
-    return u, s, vh, kept
+    return outputs

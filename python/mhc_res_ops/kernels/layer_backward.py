@@ -46,7 +46,8 @@ POST_ALONE = per_chip(nvidia=Tiling(1, 512, 2**17, 1, 1, 64), ascend=Tiling(1, 1
 INNER_PRODUCTS = per_chip(nvidia=(4096, 4), ascend=(4096, 4))
 # The matrix units round each addition towards zero, so a program adds up no more tokens than this.
 MOST_TOKENS = 16384
-SETUP_TILES = 4  # what it costs a program to load its slice of fn and to store that slice's gradient
+# What it costs a program to load its slice of fn and to store that slice's gradient: the less of these two.
+SETUP_TILES, SETUP_TOKENS = 4, 64
 # Bytes of partial sums for post and comb that get memory of their own.
 OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
 
@@ -62,11 +63,11 @@ def _whole_pass(shape: Shape, itemsize: int, with_post: bool, bare: bool) -> Til
     return NARROW if itemsize == 2 and shape.ALIGN in (2, 4) else WITH_PRE
 
 
-def _groups(slices: int, tiles: int, least: int, slots: int) -> int:
+def _groups(slices: int, tiles: int, setup: float, least: int, slots: int) -> int:
     """How many programs share a slice: what fills the chip's `slots` once, or more often if that leaves fewer idle."""
     first = cdiv(least * slices, slots)
     counts = {waves: waves * slots // slices for waves in range(first, first + 3)}
-    times = {count: waves * (tiles / count + SETUP_TILES) for waves, count in reversed(counts.items())}
+    times = {count: waves * (tiles / count + setup) for waves, count in reversed(counts.items())}
     return min(min(count for count, time in times.items() if time <= 1.05 * min(times.values())), tiles)
 
 
@@ -103,8 +104,8 @@ def _plan_streams(
         return slicing_of(device, shape, dtype, tiling.columns, tiling.weights, wide=True, paired=False)
 
     def groups(tiling: Tiling, count: int) -> int:
-        least = max(cdiv(count, MOST_TOKENS), 1)
-        return _groups(slicing(tiling).SLICES, cdiv(count, tiling.tokens), least, cores(device) * tiling.per_sm)
+        least, setup = max(cdiv(count, MOST_TOKENS), 1), min(SETUP_TILES, SETUP_TOKENS / tiling.tokens)
+        return _groups(slicing(tiling).SLICES, cdiv(count, tiling.tokens), setup, least, cores(device) * tiling.per_sm)
 
     def launch(tiling: Tiling, run: range, first: int, count: int) -> Launch:
         return Launch(

@@ -236,7 +236,7 @@ def test_values_and_gradients_at_any_rank(backend, shape, rank):
 
 
 @pytest.mark.parametrize("wide", [False, True], ids=["tall", "wide"])
-@pytest.mark.parametrize("used", [(0, 1, 2), (0,), (1,), (2,)], ids=str)
+@pytest.mark.parametrize("used", [(0, 1, 2), (0,), (1,), (2,)], ids=["whole", "u", "s", "vh"])
 def test_gradient_of_factors_that_span_several_tiles(kernels, wide, used):
     """From exact factors, so that no error of the forward hides one of the backward."""
     m, n, rank = (600, 35, 19) if ON_CPU else (5000, 150, 70)

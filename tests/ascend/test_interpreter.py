@@ -12,8 +12,8 @@ SELECTIONS = {
     "test_split_sinkhorn.py": "(stream_counts or any_options or maxima or (spread and 30)) and triton",
     "test_sinkhorn.py": "(any_shape or finite_mask or (segment and not size4) or reuse) and triton",
     "test_hash_topk.py": "(any_shape or out_of_range or however_small or equal_logits) and triton",
-    "test_layer.py": "(stream_counts and post_pre or any_options or as_models or 131 or spans) and triton",
-    "test_svd.py": "(any_small or long_matrices or several_pairs or lost_columns) and triton",
+    "test_layer.py": "(stream_counts and post_pre or any_options or as_models or 131 or spans or through) and triton",
+    "test_svd.py": "(any_small or long_matrices or several_pairs or lost_columns or tiles and whole) and triton",
 }
 
 

@@ -14,7 +14,7 @@ Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides 
 @functools.lru_cache(maxsize=4096)
 def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Buffer:
     """A contiguous tensor, for `allocate`."""
-    return tuple(size), tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
+    return size, tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
 
 
 def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:
@@ -25,8 +25,8 @@ def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:
         and not torch._C._len_torch_dispatch_stack()
     ):
         guards: Any = torch._C._dynamo.guards
-        empty = guards._empty_strided_cuda  # what Inductor's code calls; it takes half the time
-        return [each and empty(*each) for each in buffers]
+        create = guards._empty_strided_cuda  # what Inductor's code calls; it takes half the time
+        return [each and create(*each) for each in buffers]
     return [each and beside.new_empty(each[0], dtype=each[2]) for each in buffers]
 
 

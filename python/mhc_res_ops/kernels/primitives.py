@@ -22,27 +22,20 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype)
 
 
+_WIDEN_BFLOAT16 = tl.constexpr(
+    "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
+)
+_WIDEN_FLOAT16 = tl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+
+
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """To float32. NVIDIA's compiler would spend more instructions on a pair of values, or more registers."""
-    if _NVIDIA and x.dtype == tl.bfloat16 and x.numel > 1:
-        y = tl.inline_asm_elementwise(
-            "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }",
-            "=r,=r,r",
-            [x],
-            tl.float32,
-            True,
-            2,
-        )
-    elif _NVIDIA and x.dtype == tl.float16 and x.numel > 1:
-        y = tl.inline_asm_elementwise(
-            "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }",
-            "=r,=r,r",
-            [x],
-            tl.float32,
-            True,
-            2,
-        )
+    if _NVIDIA and x.dtype != tl.float32 and x.numel > 1:
+        CODE: tl.constexpr = _WIDEN_BFLOAT16 if x.dtype == tl.bfloat16 else _WIDEN_FLOAT16
+        y = tl.inline_asm_elementwise(CODE, "=r,=r,r", [x], tl.float32, True, 2)
     else:
         y = x.to(tl.float32)
     return y

@@ -21,14 +21,14 @@ def _project(fn: tl.tuple, streams: tl.tuple, squares: tl.tensor, W: tl.constexp
     """[mixes, tokens]. `fn` comes from `load_operands`."""
     operands, fn_units = fn
     TOKENS: tl.constexpr = streams[0].shape[0]
-    SHARED: tl.constexpr = operands[0][0].shape[0] // W.ROWS
+    HEIGHT: tl.constexpr = W.height
     HALVED: tl.constexpr = W.SCALED and streams[0].dtype == tl.float32
     if HALVED:
         units = half_unit(tl.sqrt(squares))
         streams = [stream * reciprocal(units)[:, None] for stream in streams]
     if W.WIDE:
         streams = side_by_side(streams)
-    products = tl.zeros((SHARED * W.ROWS, TOKENS), tl.float32)
+    products = tl.zeros((HEIGHT, TOKENS), tl.float32)
     of_low = products
     for i in tl.static_range(len(streams)):
         if HALVED:
@@ -41,7 +41,7 @@ def _project(fn: tl.tuple, streams: tl.tuple, squares: tl.tensor, W: tl.constexp
         products = (products + of_low * LOW) * units[None, :]
     if W.SCALED:
         products *= fn_units
-    if SHARED > 1:
+    if W.PAIRED:
         products = tl.sum(products.reshape(W.ROWS // 8, 2, 8, TOKENS), 1).reshape(W.ROWS, TOKENS)
     return products
 

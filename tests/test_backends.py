@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mhc_res_ops
-from mhc_res_ops import backends
+from mhc_res_ops import backends, override
 from support import on_device, python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -59,20 +59,20 @@ def test_impossible_requests_raise():
 
 
 def test_context_nests_over_the_variable_and_stays_in_its_thread(monkeypatch):
-    monkeypatch.setenv(backends.VARIABLE, "ascendc")
+    monkeypatch.setenv(override.VARIABLE, "ascendc")
     seen = []
     with mhc_res_ops.backend("triton"):
         with mhc_res_ops.backend("reference"):
-            seen.append(backends.requested())
-        seen.append(backends.requested())
-        thread = threading.Thread(target=lambda: seen.append(backends.requested()))
+            seen.append(override.requested())
+        seen.append(override.requested())
+        thread = threading.Thread(target=lambda: seen.append(override.requested()))
         thread.start()
         thread.join()
-    assert [*seen, backends.requested()] == ["reference", "triton", "ascendc", "ascendc"]
+    assert [*seen, override.requested()] == ["reference", "triton", "ascendc", "ascendc"]
 
 
 def test_a_mistyped_variable_is_named(monkeypatch):
-    monkeypatch.setenv(backends.VARIABLE, "tritron")
+    monkeypatch.setenv(override.VARIABLE, "tritron")
     with pytest.raises(ValueError, match=r"MHC_RES_OPS_BACKEND must be one of .* got 'tritron'"):
         mhc_res_ops.mhc_res(torch.ones(1, 1, 1), torch.ones(1, 1))
 

@@ -1,10 +1,10 @@
 """Hyper-connection kernels with one PyTorch API for Ascend NPUs, NVIDIA GPUs and CPUs."""
 
 from . import nn, reference
-from .backends import backend
 from .integrations import patch
 from .ops.hash_topk import check_routing_table
 from .ops.mhc_res import mhc_res_einsum
+from .override import backend
 from .sharding import (
     hash_topk,
     hc_head,

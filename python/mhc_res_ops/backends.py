@@ -1,47 +1,17 @@
 """Which implementation serves a call: the device decides, unless the user has asked for one."""
 
-import contextlib
 import functools
 import importlib.util
-import os
-import threading
-from collections.abc import Iterator
 
 import torch
 
-NAMES = ("ascendc", "triton", "reference")
-VARIABLE = "MHC_RES_OPS_BACKEND"
+from .override import NAMES, VARIABLE
 
 _INSTALL = {
     "cuda": "pip uninstall -y triton-ascend && pip install triton",
     "npu": "pip uninstall -y triton && pip install triton-ascend",
     "cpu": "pip install triton",
 }
-
-
-class _Override(threading.local):
-    def __init__(self) -> None:
-        self.name: str | None = None
-
-
-_override = _Override()
-
-
-@contextlib.contextmanager
-def backend(name: str) -> Iterator[None]:
-    """Run this thread's calls, and later their backward passes, on "ascendc", "triton" or "reference"."""
-    if name not in NAMES:
-        raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
-    outer, _override.name = _override.name, name
-    try:
-        yield
-    finally:
-        _override.name = outer
-
-
-def requested() -> str | None:
-    """The backend that the user asked for, if any. Ops take it as an argument, so that it reaches their backward."""
-    return _override.name or os.environ.get(VARIABLE) or None
 
 
 def takes_reference(name: str | None, device: torch.device) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import mhc_res_ops
 
-from ..backends import requested, resolve
+from ..backends import resolve
+from ..override import requested
 
 Arguments = tuple[Any, ...]
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import requested, resolve, takes_reference
+from ..backends import resolve, takes_reference
 from ..kernels.layer_arguments import Gradients, Options, Sources, Weights, forward_outputs
+from ..override import requested
 from . import require
 from .library import differentiable, is_plain_eager, operator
 from .split_sinkhorn import MAX_STREAMS, check_options

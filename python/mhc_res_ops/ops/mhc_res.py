@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import requested, resolve
+from ..backends import resolve
+from ..override import requested
 from . import require
 from .library import differentiable, operator
 

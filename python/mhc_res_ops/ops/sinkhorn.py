@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
-from ..backends import requested, resolve
+from ..backends import resolve
+from ..override import requested
 from . import require
 from .library import differentiable, operator
 

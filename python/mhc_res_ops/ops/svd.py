@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import requested, resolve, takes_reference
+from ..backends import resolve, takes_reference
 from ..kernels import SVD_MAX_SIDE
+from ..override import requested
 from . import require
 from .library import differentiable, operator
 

@@ -11,7 +11,7 @@ from triton.runtime.jit import create_function_from_signature
 
 import mhc_res_ops
 from mhc_res_ops import backends
-from mhc_res_ops.kernels import platform
+from mhc_res_ops.kernels.runtime import chip
 
 
 @dataclass
@@ -55,7 +55,7 @@ def record(target, cores):
     _forget_plans()
     with (
         mock.patch.object(triton.JITFunction, "run", run),
-        mock.patch.object(platform, "CPU_CORES", cores),
+        mock.patch.object(chip, "CPU_CORES", cores),
         mock.patch.object(backends, "interpreted", lambda: True),  # lets cpu tensors stand in for the chip's
         mhc_res_ops.backend("triton"),
     ):

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from . import jacobi
-from .platform import ASCEND
 from .primitives import maximum
 from .products import dot_floats
+from .runtime import ASCEND
 
 ALIGN = tl.constexpr(8)  # divides the length of a column in memory
 

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .jacobi import slots
-from .platform import ASCEND
 from .primitives import store
+from .runtime import ASCEND
 
 
 class View(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .platform import ASCEND, INTERPRETED
+from .runtime import ASCEND, INTERPRETED
 
 PATIENCE = tl.constexpr(100)
 LEAD = tl.constexpr(2)  # tiles by which a producer may be ahead of the consumer

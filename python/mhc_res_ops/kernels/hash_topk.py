@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .lanes import tile_rows
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .primitives import exp, largest, maximum, minimum, reciprocal, store
+from .runtime import ASCEND, Launch, cdiv, ceil_pow2, empty, per_chip, plan, programs
 
 # (slots in a tile, logits in a tile, warps). NVIDIA's forward reads only the chosen logits.
 FORWARD = per_chip(nvidia=(128, 2**30, 4), ascend=(1024, 8192, 4), interpreter=(1024, 2**30, 4))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .lanes import extension
-from .platform import ASCEND, INTERPRETED
+from .runtime import ASCEND, INTERPRETED
 
 
 @triton.constexpr_function

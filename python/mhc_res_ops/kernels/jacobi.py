@@ -8,8 +8,8 @@ the matrix, then the product of the rotations if that is wanted. Values that bel
 import triton
 import triton.language as tl
 
-from .platform import ASCEND
 from .primitives import largest, maximum, reciprocal, unit_of
+from .runtime import ASCEND
 
 # Lengths are in units of the matrix's largest entry. A column shorter than LOST has no direction left and gets NOISE,
 # which the rotations turn into one more vector of the basis. A singular value under ZERO may be that noise, and is 0.

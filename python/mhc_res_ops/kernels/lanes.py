@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .platform import ASCEND
 from .primitives import load_scalar, maximum, padded, store
+from .runtime import ASCEND
 from .threads import by_run, by_thread, thread_indices
 
 if ASCEND:

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .allocation import empty
 from .lanes import as_rows
 from .layer_arguments import Gradients, Options, Sources, Weights
 from .layer_forward import post_inputs
 from .operands import Preparation, Slicing, plan_preparation, slicing_of
 from .partials import sum_partials
-from .platform import Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs, shrink
+from .runtime import Launch, cdiv, ceil_pow2, cores, empty, floor_pow2, per_chip, plan, programs, shrink
 from .split_sinkhorn import BACKWARD_GROUP
 from .stream_gradients import stream_gradients_kernel
 from .streams import Shape, as_streams, shape_of

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from . import handover
-from .allocation import Buffer, allocate, buffer
 from .collapse import Spanning, collapse_kernel
 from .lanes import as_rows
 from .layer_arguments import forward_outputs
 from .operands import Preparation, plan_preparation, slicing_of
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs
 from .post import plan_post
 from .project import project_kernel
+from .runtime import ASCEND, Buffer, Launch, allocate, buffer, cdiv, ceil_pow2, cores, per_chip, plan, programs
 from .streams import Shape, as_streams, shape_of
 
 

@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .lanes import tile_rows
 from .partials import sum_partials
-from .platform import Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs
 from .primitives import store
 from .products import dot_floats
+from .runtime import Launch, cdiv, ceil_pow2, cores, empty, per_chip, plan, programs
 
 
 class Tiling(NamedTuple):

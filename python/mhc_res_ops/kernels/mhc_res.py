@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .packing import items_per_tile, load_packed, packed_layout, quotient, store_packed
 from .partials import sum_partials
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, cores, floor_pow2, per_chip, plan, programs
 from .primitives import dot, load_scalar, stack, store
+from .runtime import ASCEND, Launch, cdiv, ceil_pow2, cores, empty, floor_pow2, per_chip, plan, programs
 from .streams import load_streams, weighted_sum
 
 

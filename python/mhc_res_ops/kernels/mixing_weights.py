@@ -9,8 +9,8 @@ import triton.language as tl
 
 from .history import new_history, recall, remember
 from .lanes import broadcast_block, broadcast_parts, fold, store_lane_sums
-from .platform import ASCEND
 from .primitives import exp, load_scalar, maximum, pinned, reciprocal, sigmoid
+from .runtime import ASCEND
 
 # The axis that a sum over each of these runs along.
 COLUMNS = tl.constexpr(0)

@@ -11,10 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .allocation import empty
 from .handover import admit
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, programs, shrink
 from .products import LOW, half_unit, halves, parts_of, side_by_side
+from .runtime import ASCEND, Launch, cdiv, ceil_pow2, empty, floor_pow2, per_chip, programs, shrink
 from .streams import Shape, load_streams
 
 # Values of fn that one program prepares. The first pass waits for all of them, so NVIDIA spreads them over the chip.

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from .lanes import extent, fold, load_block, store_block, tile_rows
-from .platform import ASCEND, INTERPRETED, cdiv, ceil_pow2, per_chip
 from .primitives import largest, maximum, minimum, store
+from .runtime import ASCEND, INTERPRETED, cdiv, ceil_pow2, per_chip
 from .threads import by_run, by_thread, thread_indices
 
 ASCEND_PANEL = 2048  # values

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
-from .platform import Launch, cdiv, per_chip, plan, programs
+from .runtime import Launch, cdiv, empty, per_chip, plan, programs
 
 # (rows, columns, warps) of a tile. A few columns are spread thinly, so that more cores share the rows' latency.
 NARROW = per_chip(nvidia=(1024, 1, 8), ascend=(512, 8, 4), interpreter=(64, 64, 4))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .lanes import tile_rows
-from .platform import Launch, cdiv, ceil_pow2, per_chip, plan, programs
+from .runtime import Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .streams import apply_post, load_post, load_sources, shape_of, store_tile, tile_place
 
 # (values of all streams in a tile, most columns, warps)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from .platform import ASCEND, INTERPRETED, ceil_pow2
+from .runtime import ASCEND, INTERPRETED, ceil_pow2
 
 _NVIDIA = tl.constexpr(not ASCEND and not INTERPRETED)
 LOG_E = tl.constexpr(math.log2(math.e) if _NVIDIA else 1.0)

@@ -8,8 +8,8 @@ bits and take half the products of three, but each line that is summed over must
 import triton
 import triton.language as tl
 
-from .platform import ASCEND
 from .primitives import dot, maximum, narrow_pairs, padded, stack, unit_of, unstack, widen
+from .runtime import ASCEND
 
 LOW = tl.constexpr(2.0**-11)
 

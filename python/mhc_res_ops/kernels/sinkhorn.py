@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .lanes import as_rows, tile_rows
 from .panels import (
     fetch,
@@ -27,8 +26,8 @@ from .panels import (
     store_panel,
     total,
 )
-from .platform import Launch, cdiv, plan, programs
 from .primitives import LOG_E, exp, logarithm, maximum, power, reciprocal
+from .runtime import Launch, cdiv, empty, plan, programs
 
 # The backward keeps the potentials of this many iterations, and the first of each such segment.
 SEGMENT = 32

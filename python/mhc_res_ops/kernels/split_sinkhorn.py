@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .lanes import as_rows, load_block, load_parts, store_block, store_parts, tile_rows
 from .mixing_weights import comb_matrix, load_parameters, logits_of, post_gate, pre_gate, weights_backward
 from .partials import sum_partials
-from .platform import Launch, cdiv, per_chip, plan, programs
+from .runtime import Launch, cdiv, empty, per_chip, plan, programs
 
 # By N. Tokens in a tile: one warp on NVIDIA, so that few tokens still reach every multiprocessor; on Ascend, what the
 # Unified Buffer holds.

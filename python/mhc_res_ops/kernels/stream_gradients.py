@@ -10,9 +10,9 @@ import triton.language as tl
 
 from .lanes import tile_rows
 from .operands import load_operands
-from .platform import ASCEND
 from .primitives import pinned, widen
 from .products import apart, dot_parts, parts_of, side_by_side, transposed
+from .runtime import ASCEND
 from .streams import (
     apply_post,
     filled,

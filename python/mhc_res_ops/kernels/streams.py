@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .lanes import extension, lines, load_block, store_block
 from .layer_arguments import stats_length
-from .platform import ASCEND, plan
 from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack, widen
+from .runtime import ASCEND, plan
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .allocation import empty
 from .block_pair import ALIGN
 from .columns import View, tall_view
-from .platform import ASCEND, cdiv
+from .runtime import ASCEND, cdiv, empty
 from .svd_blocks import plan_blocks
 from .svd_copies import plan_finish, plan_start
 from .svd_on_chip import fits, plan_on_chip

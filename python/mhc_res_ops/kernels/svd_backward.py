@@ -12,10 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .allocation import empty
 from .matmul import load_line, load_matrix, matmul, ratio, store_matrix, tile_side
-from .platform import Launch, cdiv, plan, programs
 from .primitives import maximum
+from .runtime import Launch, cdiv, empty, plan, programs
 
 SIDE = 32  # of a tile of the core, at most
 

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from . import SVD_MAX_SIDE, block_pair
 from .block_pair import ALIGN
-from .platform import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
+from .runtime import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
 
 
 class Tiling(NamedTuple):

@@ -7,8 +7,8 @@ import triton.language as tl
 from . import jacobi
 from .block_pair import aligned_rows
 from .columns import View
-from .platform import Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .primitives import largest, maximum, store, unit_of
+from .runtime import Launch, cdiv, ceil_pow2, per_chip, plan, programs
 from .svd_blocks import MAX_SIDE, unfinished
 
 VALUES = per_chip(nvidia=2048, ascend=2048, interpreter=2**15)  # of a tile

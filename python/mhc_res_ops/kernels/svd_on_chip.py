@@ -9,8 +9,8 @@ import triton.language as tl
 from . import jacobi
 from .columns import View, load_columns, store_columns
 from .lanes import tile_rows
-from .platform import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, plan, programs
 from .primitives import largest, unit_of
+from .runtime import ASCEND, Launch, cdiv, ceil_pow2, floor_pow2, per_chip, plan, programs
 
 
 class Tiling(NamedTuple):

@@ -1,70 +1,13 @@
-"""What differs by chip on the host: core counts, tile choice and the launch."""
+"""Kernel launches."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import triton.language as tl
 
-from ..backends import installed_triton, interpreted
-
-# The installed Triton fixes the chip: the two packages own one folder. Kernels read these too.
-ASCEND = tl.constexpr(installed_triton() == "npu")
-INTERPRETED = tl.constexpr(interpreted())
+from .chip import ASCEND, INTERPRETED, per_chip
 
 _DIRECT = not (ASCEND or INTERPRETED)
-CPU_CORES = 4  # for the interpreter: so few that tile loops repeat
-
-T = TypeVar("T")
-
-
-def per_chip(*, nvidia: T, ascend: T, interpreter: T | None = None) -> T:
-    """This chip's entry of a tile table. Upstream's interpreter pays per program, so it may get larger tiles."""
-    if ASCEND:
-        return ascend
-    return interpreter if INTERPRETED and interpreter is not None else nvidia
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def ceil_pow2(n: int) -> int:
-    """The least power of two that is at least n."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def floor_pow2(n: int) -> int:
-    return 1 << (max(n, 1).bit_length() - 1)
-
-
-@functools.cache
-def cores(device: torch.device) -> int:
-    """Ascend's vector cores or NVIDIA's multiprocessors."""
-    if device.type == "cpu":
-        return CPU_CORES
-    properties = torch.get_device_module(device).get_device_properties(device)
-    return properties.vector_core_num if ASCEND else properties.multi_processor_count
-
-
-@functools.cache
-def shrink(device: torch.device) -> int:
-    """By what power of two the tiles that fill an H100's shared memory must shrink on this device."""
-    if device.type != "cuda":
-        return 1
-    properties: Any = torch.cuda.get_device_properties(device)
-    return ceil_pow2(cdiv(227 * 1024, properties.shared_memory_per_block_optin))
-
-
-def programs(tiles: int, device: torch.device, *, per_sm: int | None = None, cube: bool = False) -> int:
-    """The grid of a kernel whose programs loop over `tiles`.
-
-    Ascend runs one program per core, and has one cube core to two vector cores. NVIDIA runs one per tile, or at most
-    `per_sm` per multiprocessor.
-    """
-    if ASCEND:
-        return min(tiles, cores(device) // 2 if cube else cores(device))
-    return min(tiles, cores(device) * per_sm) if per_sm else tiles
 
 
 class Launch:

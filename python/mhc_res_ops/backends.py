@@ -2,11 +2,14 @@
 
 import functools
 import importlib.util
+import re
+from pathlib import Path
 
 import torch
 
 from .override import NAMES, VARIABLE
 
+_OLDEST = {"cuda": (3, 5), "npu": (3, 6)}  # Triton; torch 2.9 brings 3.5, and triton-ascend 3.2 has no tuples
 _INSTALL = {
     "cuda": "pip uninstall -y triton-ascend && pip install triton",
     "npu": "pip uninstall -y triton && pip install triton-ascend",
@@ -20,11 +23,34 @@ def takes_reference(name: str | None, device: torch.device) -> bool:
 
 
 @functools.cache
+def _triton_folder() -> Path | None:
+    """Where Triton is. It is read and not imported, since a Triton that we cannot use may not import either."""
+    spec = importlib.util.find_spec("triton")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+@functools.cache
 def installed_triton() -> str | None:
-    """The kind of device that the installed Triton serves: "npu", "cuda", or None without one."""
-    if importlib.util.find_spec("triton") is None:
+    """The kind of device that the installed Triton is for: "npu", "cuda", or None without one."""
+    if (folder := _triton_folder()) is None:
         return None
-    return "npu" if importlib.util.find_spec("triton.backends.ascend") else "cuda"
+    return "npu" if (folder / "backends/ascend/compiler.py").exists() else "cuda"
+
+
+@functools.cache
+def triton_version() -> tuple[int, ...]:
+    """The major and minor version in Triton's folder, which several packages write to; empty without one."""
+    folder = _triton_folder()
+    found = folder and re.search(r"__version__ = .(\d+)\.(\d+)", (folder / "__init__.py").read_text())
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def triton_serves(device: torch.device) -> bool:
+    """Whether the installed Triton can run our kernels on `device`. On a CPU, that takes its interpreter."""
+    kind = installed_triton()
+    if kind is None or triton_version() < _OLDEST[kind]:
+        return False
+    return interpreted() if device.type == "cpu" else device.type == kind
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .chip import ASCEND, INTERPRETED, per_chip
 
@@ -12,6 +13,9 @@ _DIRECT = not (ASCEND or INTERPRETED)
 
 class Launch:
     """A kernel with its grid and all arguments but the tensors, which come first in its signature.
+
+        launch = Launch(scale_kernel, grid, tokens=tokens, WIDTH=64)
+        launch(x=x, out=out)
 
     On NVIDIA, Triton takes longer to find a compiled kernel than a small one takes to run. So a call that repeats an
     earlier one in dtypes and alignment goes straight to the kernel that Triton chose then.
@@ -27,9 +31,18 @@ class Launch:
         early: bool = False,
         registers: int | None = None,
         together: bool = False,
-        **constants: Any,
+        **arguments: Any,
     ) -> None:
-        self.kernel, self.grid, self.scalars, self.constants = kernel, grid, scalars, constants
+        self.kernel, self.grid = kernel, grid
+        unnamed = [name for name in kernel.arg_names if name not in arguments]
+        count = len(unnamed) - len(scalars)
+        arguments.update(zip(unnamed[count:], scalars, strict=True))
+        if unknown := arguments.keys() - kernel.arg_names:
+            raise TypeError(f"{kernel.fn.__name__} has no argument {', '.join(sorted(unknown))}")
+        if missing := [name for name in kernel.arg_names[count:] if name not in arguments]:
+            raise TypeError(f"{kernel.fn.__name__} needs a value for {', '.join(missing)}")
+        self.absent = dict.fromkeys(unnamed[:count])  # None for each tensor, in the kernel's order
+        self.values = tuple(arguments[name] for name in kernel.arg_names[count:])
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
         if registers and not ASCEND:  # of a thread, at most
             self.options["maxnreg"] = registers
@@ -39,33 +52,32 @@ class Launch:
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def __call__(self, *tensors: Any) -> None:
-        """Run on the first tensor's device and its current stream. Later tensors may be None."""
+    def __call__(self, *positional: Tensor | None, **tensors: Tensor | None) -> None:
+        """Run on the tensors' device and its current stream. A tensor that is not named is None."""
         if self.grid == 0:
             return
-        index = tensors[0].get_device()
-        direct = _DIRECT and index >= 0
-        if direct:
-            addresses: list[int | None] = []
-            traits: list[Any] = [index]
-            for x in tensors:
-                if x is None:
-                    addresses.append(None)
-                    traits.append(None)
-                else:
-                    addresses.append(address := x.data_ptr())
-                    traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
-            key = tuple(traits)
-            if (found := self.known.get(key)) and index == torch._C._cuda_getDevice():
-                run, handles, rest = found
-                run(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(index), *handles, *addresses, *rest)
-                return
+        if positional:
+            tensors.update(zip(self.absent, positional, strict=False))
+        addresses = self.absent.copy()
+        traits: list[Any] = [*tensors]
+        for name, x in tensors.items():
+            if x is None:
+                traits.append(None)
+            else:
+                addresses[name] = address = x.data_ptr()
+                traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
+                last = x
+        key = (index := last.get_device(), *traits)
+        if (found := self.known.get(key)) and index == torch._C._cuda_getDevice():
+            run, handles = found
+            run(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(index), *handles, *addresses.values(), *self.values)
+            return
+        if unknown := tensors.keys() - self.absent:
+            raise TypeError(f"{self.kernel.fn.__name__} has no tensor {', '.join(sorted(unknown))}")
         with torch.accelerator.device_index(index if index >= 0 else None):
-            compiled = self.kernel[(self.grid,)](*tensors, *self.scalars, **self.constants, **self.options)
-        if direct:
-            names = self.kernel.arg_names[len(tensors) + len(self.scalars) :]
-            handles = compiled.function, compiled.packed_metadata, None, None, None  # no launch hooks
-            self.known[key] = compiled.run, handles, (*self.scalars, *[self.constants[name] for name in names])
+            compiled = self.kernel[(self.grid,)](*(self.absent | tensors).values(), *self.values, **self.options)
+        if _DIRECT and index >= 0:
+            self.known[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 # For functions that work out the launches for given sizes.

@@ -162,7 +162,7 @@ def _plan_tokens(
     first = Launch(
         inner_products_kernel, programs(tokens, device), tokens, *strides[:6], warps=warps, S=shape, COLUMNS=columns
     )
-    scalars = tokens, *strides[6:], options.sinkhorn_iters, float(options.eps), float(options.norm_eps)
+    scalars = tokens, *strides[6:], 2 * shape.N, options.sinkhorn_iters, float(options.eps), float(options.norm_eps)
     deepseek = options.convention == "deepseek"
     second = Launch(
         factors_kernel, programs(tiles, device), *scalars, warps=1, S=shape, GROUP=group, NORM=norm, DEEPSEEK=deepseek

@@ -14,6 +14,7 @@ from .primitives import pinned, widen
 from .products import apart, dot_parts, parts_of, side_by_side, transposed
 from .runtime import ASCEND
 from .streams import (
+    added,
     apply_post,
     filled,
     load_post,
@@ -21,11 +22,12 @@ from .streams import (
     load_sources,
     load_tile,
     load_weights,
+    source_gradients,
     store_tile,
     store_weights,
     tile_place,
-    weighted_sum,
 )
+from .token_gradients import collapse_backward, norm_backward
 
 
 @triton.jit
@@ -40,14 +42,6 @@ def _laid_out_as(values: tl.tuple, at: tl.tensor, never: tl.tensor) -> tl.tuple:
             loaded = tl.load(at).to(tl.float32)
             values = [loaded + value for value in values]
     return values
-
-
-@triton.jit
-def _add(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
-    out = ()
-    for i in tl.static_range(len(totals)):
-        out += (totals[i] + widen(terms[i]),)
-    return out
 
 
 @triton.jit
@@ -77,13 +71,8 @@ def _pre_backward(
     a, b, c = load_weights(factors + S.MIXES, S.factors, rows, 3, TOKENS)
     norm_share = tl.zeros_like(grad_y)
     if norm_weight is not None:
-        y = weighted_sum(streams, pre)
-        norm_share = grad_y * a * y
-        grad_y = grad_y * a * load_row(norm_weight, place) + b * y
-    grads = ()
-    for i in tl.static_range(len(streams)):
-        grads += (through_fn[i] + pre[i] * grad_y + c * widen(streams[i]),)
-    return grads, norm_share
+        grad_y, norm_share = norm_backward(streams, pre, grad_y, load_row(norm_weight, place), a, b)
+    return collapse_backward(streams, pre, grad_y, through_fn, c), norm_share
 
 
 @triton.jit
@@ -100,16 +89,15 @@ def _post_backward(
 ) -> tl.tuple:
     """Returns the gradient of x and writes that of f. `partial` gets the slice's share for comb, then for post."""
     N: tl.constexpr = len(grads)
-    grad_x, grad_comb = (), ()
+    of_sources, grad_comb = source_gradients(grads, weights), ()
     for i in tl.static_range(N):
-        grad_x += (weighted_sum(grads, weights, i * N),)
         for j in tl.static_range(N):
             grad_comb += (tl.sum(widen(sources[i]) * grads[j], 1),)
-    store_tile(grad_f, place, (weighted_sum(grads, weights, N * N),), S)
+    store_tile(grad_f, place, of_sources[N:], S)
     store_weights(partial, N * N, rows, grad_comb)
     grad_post = [tl.sum(widen(sources[N]) * grad, 1) for grad in grads]
     store_weights(partial + tl.cast(tokens, tl.int64) * (N * N), N, rows, grad_post)
-    return grad_x
+    return of_sources[:N]
 
 
 @triton.jit(do_not_specialize=["first_token", "tokens", "first_tile", "tiles", "groups"])
@@ -197,7 +185,7 @@ def stream_gradients_kernel(
                     streams, grads, grad_y_tile, norm_weight, stats, factors, rows, place, S
                 )
                 if grad_out is not None:
-                    grads = _add(grads, given)
+                    grads = added(grads, given)
                 if weight_partials is not None:
                     grad_fn, grad_norm = _add_products(grad_fn, streams, grad_mixes), grad_norm + norm_share
             if grad_x is not None:

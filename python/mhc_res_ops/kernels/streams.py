@@ -171,12 +171,38 @@ def store_weights(x: tl.tensor, stride: tl.tensor, rows: tl.tuple, weights: tl.t
 
 
 @triton.jit
-def weighted_sum(streams: tl.tuple, weights: tl.tuple, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1) -> tl.tensor:
-    """sum_i weights[FIRST + i * STEP] * streams[i], in float32."""
-    total = widen(streams[0]) * weights[FIRST]
+def weighted_sum(streams: tl.tuple, weights: tl.tuple) -> tl.tensor:
+    """sum_i weights[i] * streams[i], in float32."""
+    total = widen(streams[0]) * weights[0]
     for i in tl.static_range(1, len(streams)):
-        total += widen(streams[i]) * weights[FIRST + i * STEP]
+        total += widen(streams[i]) * weights[i]
     return total
+
+
+@triton.jit
+def added(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    """a[i] + b[i] for each i, in float32."""
+    sums = ()
+    for i in tl.static_range(len(a)):
+        sums += (widen(a[i]) + widen(b[i]),)
+    return sums
+
+
+@triton.jit
+def weighted_sums(
+    streams: tl.tuple, weights: tl.tuple, COUNT: tl.constexpr, STREAM_STEP: tl.constexpr, SUM_STEP: tl.constexpr
+) -> tl.tuple:
+    """sum_i weights[i * STREAM_STEP + j * SUM_STEP] * streams[i] for each j below COUNT, in float32.
+
+    The sums advance together, a stream at a time. Ascend waits between dependent instructions, and so waits once for
+    COUNT of them.
+    """
+    for i in tl.static_range(len(streams)):
+        stream, terms = widen(streams[i]), ()
+        for j in tl.static_range(COUNT):
+            terms += (stream * weights[i * STREAM_STEP + j * SUM_STEP],)
+        sums = terms if i == 0 else added(sums, terms)  # noqa: F821, the first trip sets it
+    return sums
 
 
 @triton.jit
@@ -202,7 +228,10 @@ def load_sources(
 def apply_post(sources: tl.tuple, weights: tl.tuple) -> tl.tuple:
     """x'[j] = sum_i comb[i, j] * x[i] + post[j] * f, rounded to the streams' dtype."""
     N: tl.constexpr = len(sources) - 1
-    streams = ()
-    for j in tl.static_range(N):
-        streams += (narrow_once(weighted_sum(sources, weights, j, N), sources[0].dtype),)
-    return streams
+    return [narrow_once(stream, sources[0].dtype) for stream in weighted_sums(sources, weights, N, N, 1)]
+
+
+@triton.jit
+def source_gradients(grads: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    """The gradients of `apply_post`'s sources, given those of its streams, in float32."""
+    return weighted_sums(grads, weights, len(grads) + 1, 1, len(grads))

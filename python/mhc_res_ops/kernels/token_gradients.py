@@ -13,6 +13,7 @@ from .lanes import fold, load_block, load_parts, store_block, store_lane_sums, s
 from .mixing_weights import gate_backward, head_logits, load_parameters, weights_backward
 from .primitives import load_scalar, widen
 from .streams import (
+    added,
     apply_post,
     filled,
     load_post,
@@ -27,11 +28,26 @@ from .streams import (
 
 
 @triton.jit
+def norm_backward(
+    streams: tl.tuple, pre: tl.tuple, grad_y: tl.tensor, norm_weight: tl.tensor, a: tl.tensor, b: tl.tensor
+) -> tl.tuple:
+    """For a tile: the gradient of y before the norm, and each value's share in the gradient of norm_weight."""
+    y, scaled = weighted_sum(streams, pre), grad_y * a
+    return scaled * norm_weight + b * y, scaled * y
+
+
+@triton.jit
+def collapse_backward(
+    streams: tl.tuple, pre: tl.tuple, grad_y: tl.tensor, through_fn: tl.tuple, c: tl.tensor
+) -> tl.tuple:
+    """For a tile: the gradient of the streams, given that of y before the norm and the last term of the formula."""
+    through_y, through_rms = [weight * grad_y for weight in pre], [c * widen(stream) for stream in streams]
+    return added(added(through_fn, through_y), through_rms)
+
+
+@triton.jit
 def _add_products(totals: tl.tuple, streams: tl.tuple, other: tl.tensor) -> tl.tuple:
-    out = ()
-    for i in tl.static_range(len(streams)):
-        out += (totals[i] + widen(streams[i]) * other,)
-    return out
+    return added(totals, [widen(stream) * other for stream in streams])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -100,6 +116,7 @@ def factors_kernel(
     tokens: tl.tensor,
     post_stride: tl.tensor,
     comb_stride: tl.tensor,
+    products_stride: tl.tensor,
     iters: tl.tensor,
     eps: tl.tensor,
     norm_eps: tl.tensor,
@@ -117,12 +134,14 @@ def factors_kernel(
         head_scale = load_scalar(scale)
     for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
         rows = tile_rows(tile, tokens, GROUP)
-        grad_pre = load_block(products, 2 * N, rows, 1, N, GROUP)
+        grad_pre = load_block(products, products_stride, rows, 1, N, GROUP)
         if NORM:
             pre = load_block(stats + S.MIXES, S.stats, rows, 1, N, GROUP)
-            with_y = load_block(products + N, 2 * N, rows, 1, N, GROUP)
-            a = rms_factor(_total(pre * with_y, N), S.D, norm_eps)
-            b = -a * a * a * _total(pre * grad_pre, N) * (1.0 / S.D)
+            with_y = load_block(products + N, products_stride, rows, 1, N, GROUP)
+            # A lane without a token has no squares. Were its `a` infinite, it would spoil the sums over the lanes.
+            has_token = tl.arange(0, GROUP).to(tl.float32)[None, None, :] < rows[1].to(tl.float32)
+            a = rms_factor(tl.where(has_token, _total(pre * with_y, N), 1.0), S.D, norm_eps)
+            b = -(a * _total(pre * grad_pre, N)) * a * a * (1.0 / S.D)  # in this order, as a**3 may leave the range
             grad_pre = a * grad_pre + b * with_y
             store_block(factors + S.MIXES, S.factors, rows, a, 1, 1)
             store_block(factors + S.MIXES + 1, S.factors, rows, b, 1, 1)

@@ -1,4 +1,8 @@
-"""Tests use the NPU or GPU if there is one; otherwise the kernels run in Triton's interpreter."""
+"""Tests use the NPU or GPU if there is one.
+
+Without one, the kernels run on the CPU: as triton-ascend compiles them if that is installed, or else in Triton's
+interpreter.
+"""
 
 import importlib.util
 import os
@@ -8,12 +12,12 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import mhc_res_ops
-from support import DEVICE
+from support import DEVICE, INTERPRETED
 
 ACCELERATED = DEVICE.type != "cpu"
 HAS_ASCENDC = DEVICE.type == "npu" and importlib.util.find_spec("mhc_res_ops._ascendc") is not None
 
-if not ACCELERATED:
+if INTERPRETED:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     from triton.runtime import interpreter
 
@@ -41,6 +45,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=not ACCELERATED and not INTERPRETED)
+def _ascend_on_cpu():
+    from ascend.on_cpu import compiled_for_ascend
+
+    with compiled_for_ascend():
+        yield
 
 
 def pytest_runtest_setup(item):

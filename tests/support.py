@@ -13,6 +13,7 @@ from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+INTERPRETED = DEVICE.type == "cpu" and installed_triton() != "npu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -53,11 +54,6 @@ def captured(call):
     graph = module.NPUGraph() if DEVICE.type == "npu" else module.CUDAGraph()
     with module.graph(graph):
         return graph, call()
-
-
-def many(count):
-    """`count` items, or fewer in triton-ascend's slow interpreter. The compile gate checks that chip's grids."""
-    return 1300 if DEVICE.type == "cpu" and installed_triton() == "npu" else count
 
 
 def need_memory(gigabytes):

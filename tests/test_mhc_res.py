@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mhc_res_ops import mhc_res, mhc_res_einsum, reference
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, many, need_memory, on_device
+from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
 
 ENTRY = ENTRIES["mhc_res"]
 
@@ -43,7 +43,7 @@ def test_any_shape(kernels, n, batch, tokens, width, dtype, narrow_h):
     assert_accurate(ENTRY, (x, h.to(dtype) if narrow_h else h))
 
 
-@pytest.mark.parametrize(("batch", "tokens", "width"), [(2, 33, 1027), (many(70001), 1, 3)])
+@pytest.mark.parametrize(("batch", "tokens", "width"), [(2, 33, 1027), (70001, 1, 3)])
 def test_long_and_many_streams(kernels, batch, tokens, width):
     assert_accurate(ENTRY, ENTRY.sample(tokens, torch.float32, batch, 4, width))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mhc_res_ops import reference, sinkhorn
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, many, need_memory, on_device
+from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
 
 ENTRY = ENTRIES["sinkhorn"]
 # One of each way to hold a matrix: on a lane, on chip, in scratch memory.
@@ -94,7 +94,7 @@ def test_a_wholly_masked_line_spoils_its_own_matrix_alone(backend, size):
     assert out[1].isfinite().all()
 
 
-@pytest.mark.parametrize(("count", "side"), [(many(70001), 4), (2, 256)])
+@pytest.mark.parametrize(("count", "side"), [(70001, 4), (2, 256)])
 def test_zeros_give_a_uniform_matrix(kernels, count, side):
     out = sinkhorn(*on_device(torch.zeros(count, side, side)))
     torch.testing.assert_close(out, torch.full_like(out, 1 / side))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mhc_res_ops import hc_split_sinkhorn, reference
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, many, need_memory, on_device
+from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
 
 ENTRY = ENTRIES["hc_split_sinkhorn"]
 each_convention = pytest.mark.parametrize("convention", ["deepseek", "mindspeed"])
@@ -85,7 +85,7 @@ def test_rows_of_a_wider_buffer(kernels):
 
 
 def test_more_tokens_than_a_grid_has_programs(kernels):
-    comb = hc_split_sinkhorn(*on_device(torch.zeros(many(70001), 24), torch.ones(3), torch.zeros(24)))[2]
+    comb = hc_split_sinkhorn(*on_device(torch.zeros(70001, 24), torch.ones(3), torch.zeros(24)))[2]
     torch.testing.assert_close(comb, torch.full_like(comb, 0.25))
 
 

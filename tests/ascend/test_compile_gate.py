@@ -8,7 +8,8 @@ import torch
 import triton
 
 import planted_kernels
-from compile_gate import CHIPS, faults, target
+from ascend.compile_gate import faults
+from ascend.vendor_compiler import CHIPS, target
 from mhc_res_ops import kernels
 from mhc_res_ops.cli.entries import ENTRIES
 from recording import record

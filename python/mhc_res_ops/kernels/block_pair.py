@@ -130,14 +130,14 @@ def _cosines(sides: tl.tuple, squares: tl.tuple) -> tl.tensor:
 def solve(
     x: tl.tensor,
     grams: tl.tensor,
-    squares: tl.tensor,
+    norms: tl.tensor,
     stamp: tl.tensor,
     pair: tl.tuple,
     sizes: tl.tuple,
     turn: tl.tensor,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Sum the shares of a Gram matrix, and note its diagonal in `squares`. Unless that is all there is, put Q in
+    """Sum the shares of a Gram matrix, and note the columns' lengths in `norms`. Unless that is all there is, put Q in
     place of the first share and set `stamp` to turn + 1.
 
     Q also sorts the columns by length, which saves many sweeps on a graded matrix.
@@ -161,7 +161,7 @@ def solve(
     any_lost = tl.sum(lost[0] + lost[1]) > 0.0
     for k in tl.static_range(2):
         at = tl.arange(0, PAIRS)
-        tl.store(squares + firsts[k] + at, diagonal[k].reshape(PAIRS), mask=at < counts[k])
+        tl.store(norms + firsts[k] + at, tl.sqrt(diagonal[k]).reshape(PAIRS), mask=at < counts[k])
         if any_lost:
             _revive(x, (m, length), firsts[k], counts[k], lost[k], turn)
 

@@ -85,7 +85,7 @@ def store_columns(
     LANES: tl.constexpr = tiles[0].shape[1]
     size = shape[0] * shape[1]
     if ASCEND:
-        rows, columns, width = [tl.cast(size, tl.float32) for size in shape]
+        rows, columns, width = [tl.cast(count, tl.float32) for count in shape]
         PIECE: tl.constexpr = min(2 * ROWS * LANES, 1024)
         for first in range(0, matrices[1] * size, PIECE):
             flat = first + tl.arange(0, PIECE)

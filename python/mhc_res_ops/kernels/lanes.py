@@ -31,6 +31,13 @@ def _run(columns: int) -> int:
     return min(columns & -columns, 4)
 
 
+@triton.constexpr_function
+def _pitch(entries: int, dtype: tl.dtype) -> int:
+    """The room that a token takes in Ascend's buffer. Unless that is whole 32-byte blocks, values move one by one."""
+    per_block = 256 // dtype.primitive_bitwidth if entries > 1 else 1
+    return -(-entries // per_block) * per_block
+
+
 def as_rows(x: Tensor | None, width: int) -> tuple[Tensor | None, int]:
     """`x` as rows of `width` adjacent values, and their stride. It is copied only if `load_block` cannot read it."""
     if x is None or x.is_contiguous():
@@ -54,8 +61,11 @@ def _access(
 ) -> tl.tuple:
     first, count = tokens
     if ASCEND:
-        lane = tl.arange(0, GROUP)[:, None]
-        at, mask = x + (first + lane) * stride + tl.arange(0, ROWS * COLUMNS)[None, :], lane < count
+        PITCH: tl.constexpr = _pitch(ROWS * COLUMNS, x.dtype.element_ty)
+        lane, entry = tl.arange(0, GROUP)[:, None], tl.arange(0, PITCH)[None, :]
+        at, mask = x + (first + lane) * stride + entry, lane < count
+        if PITCH > ROWS * COLUMNS:
+            mask &= entry < ROWS * COLUMNS
     else:
         RUN: tl.constexpr = _run(COLUMNS)
         lane, run, within = thread_indices(GROUP, extent(ROWS) * extent(COLUMNS), RUN)
@@ -75,7 +85,10 @@ def load_block(
     else:
         at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
         values = tl.load(at, mask=mask, other=0.0).to(tl.float32)
-        block = (values if ASCEND else by_thread(values)).T.reshape(extent(ROWS), extent(COLUMNS), GROUP)
+        values = (values if ASCEND else by_thread(values)).T
+        if ASCEND and values.shape[0] > ROWS * COLUMNS:
+            values = extension.extract_slice(values.reshape(values.numel), [0], [ROWS * COLUMNS * GROUP], [1])
+        block = values.reshape(extent(ROWS), extent(COLUMNS), GROUP)
     return block
 
 
@@ -94,7 +107,11 @@ def store_block(
 ) -> None:
     GROUP: tl.constexpr = block.shape[2]
     ENTRIES: tl.constexpr = block.numel // GROUP
-    values = _real(block, 0.0, ROWS, COLUMNS).reshape(ENTRIES, GROUP).T
+    values = _real(block, 0.0, ROWS, COLUMNS).reshape(ENTRIES, GROUP)
+    if ASCEND and _pitch(ENTRIES, x.dtype.element_ty) > ENTRIES:
+        room = tl.zeros((_pitch(ENTRIES, x.dtype.element_ty), GROUP), tl.float32)
+        values = extension.insert_slice(room, values, [0, 0], [ENTRIES, GROUP], [1, 1])
+    values = values.T
     if ASCEND or (ROWS == 1 and _run(COLUMNS) == COLUMNS):
         at, mask = _access(x, stride, tokens, ROWS, COLUMNS, GROUP)
         store(at, values if ASCEND else by_run(values, COLUMNS), mask)
@@ -155,8 +172,12 @@ def store_parts(x: tl.tensor, stride: tl.tensor, tokens: tl.tuple, parts: tl.tup
 
 
 @triton.jit
-def store_lane_sums(x: tl.tensor, block: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Write the sum of a block over its tokens, as a contiguous matrix."""
+def store_lane_sums(
+    x: tl.tensor, tokens: tl.tuple, block: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Write the sum of a block over its tokens, as a contiguous matrix. Lanes without a token may hold NaN."""
+    lane = tl.arange(0, block.shape[2]).to(tl.float32)[None, None, :]
+    block = tl.where(lane < tl.cast(tokens[1], tl.float32), block, 0.0)
     if ASCEND:
         tl.store(x + tl.arange(0, ROWS * COLUMNS), tl.sum(block.reshape(ROWS * COLUMNS, block.shape[2]), 1))
     else:

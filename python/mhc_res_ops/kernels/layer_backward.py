@@ -10,7 +10,7 @@ from .layer_arguments import Gradients, Options, Sources, Weights
 from .layer_forward import post_inputs
 from .operands import Preparation, Slicing, plan_preparation, slicing_of
 from .partials import sum_partials
-from .runtime import Launch, cdiv, ceil_pow2, cores, empty, floor_pow2, per_chip, plan, programs, shrink
+from .runtime import Launch, cdiv, cores, empty, floor_pow2, per_chip, plan, programs, shrink
 from .split_sinkhorn import BACKWARD_GROUP
 from .stream_gradients import stream_gradients_kernel
 from .streams import Shape, as_streams, shape_of
@@ -49,6 +49,8 @@ MOST_TOKENS = 16384
 SETUP_TILES, SETUP_TOKENS = 4, 64
 # Bytes of partial sums for post and comb that get memory of their own.
 OWN_PARTIALS = per_chip(nvidia=2**25, ascend=2**25, interpreter=2**12)
+# The others start at a multiple of this many values of the gradient, so that they are aligned as a new tensor is.
+BORROWED_ALIGN = 8
 
 
 def _whole_pass(shape: Shape, itemsize: int, with_post: bool, bare: bool) -> Tiling | None:
@@ -140,10 +142,11 @@ def _plan_streams(
     slices, parts, first = slicing(tiling).SLICES, [], 0
     partial = slices * (shape.N + 1) * shape.N * 4 // dtype.itemsize * with_post  # of a token, in values of x
     while (tokens - first) * partial * dtype.itemsize > OWN_PARTIALS:
-        count = (tokens - first) * values // (values + partial) // product.tokens * product.tokens
-        if count == 0:
+        room = (tokens - first) * values - BORROWED_ALIGN
+        count = room // (values + partial) // product.tokens * product.tokens
+        if count <= 0:
             break
-        start = (first + count) * values
+        start = cdiv((first + count) * values, BORROWED_ALIGN) * BORROWED_ALIGN
         parts.append(part(range(first, first + count), slice(start, start + count * partial)))
         first += count
     parts.append(part(range(first, tokens), None))
@@ -157,7 +160,7 @@ def _plan_tokens(
 ) -> tuple[Launch, Launch, int]:
     """The two launches, and the tiles of the second."""
     values, warps = INNER_PRODUCTS
-    columns, group = min(floor_pow2(values // shape.N), ceil_pow2(shape.D)), BACKWARD_GROUP[shape.N]
+    columns, group = min(floor_pow2(values // shape.N), shape.tiled_width), BACKWARD_GROUP[shape.N]
     tiles = cdiv(tokens, group)
     first = Launch(
         inner_products_kernel, programs(tokens, device), tokens, *strides[:6], warps=warps, S=shape, COLUMNS=columns

@@ -66,7 +66,7 @@ def _spanning(shape: Shape, itemsize: int, tiling: Tiling, norm: bool, decode: b
     size = shape.N * (itemsize // 2 if shape.ALIGN > 1 or ASCEND else 2)  # a value loaded alone fills a register
     warps = 4 if decode or ASCEND else min(ceil_pow2(cdiv(size * shape.D, 5120)), 4)
     values = tiling.collapsed * warps // 4
-    columns = min(ceil_pow2(values // size), ceil_pow2(shape.D))
+    columns = min(ceil_pow2(values // size), shape.tiled_width)
     most = max(tiling.held * values // (size * columns), 1)
     tiles = cdiv(shape.D, columns)
     spans = 1 if norm or not tiling.span else cdiv(tiles, min(tiling.span, most))
@@ -144,7 +144,9 @@ def _plan(
         )
 
     # Many short tokens keep a core busy even beside long pieces of work.
-    weights = tiling.tokens // (max(tiling.weighed, 16) if warps == 1 and not fused else tiling.weighed)
+    weighed = max(tiling.weighed, 16) if warps == 1 and not fused else tiling.weighed
+    # With fewer than 8 tokens, the rows of an 8 x 8 matrix lie on lanes that Triton 3.6 sums wrongly.
+    weights = tiling.tokens // (max(weighed, 8) if n > 4 else weighed)
     roles = [(weights, 0), (0, spanning.SPANS)] if ASCEND else [(weights, spanning.SPANS)]
     ranges = [(first, min(step, all_tiles - first)) for first in range(0, all_tiles, step)]
     chunks = [(first_pass(*tiles), [second_pass(*tiles, *role) for role in roles]) for tiles in ranges]

@@ -148,6 +148,7 @@ def weights_backward(
     parameters: tl.tuple,
     grads: tl.tuple,
     partial: tl.tensor,
+    tokens: tl.tuple,
     iters: tl.tensor,
     eps: tl.tensor,
     N: tl.constexpr,
@@ -161,6 +162,7 @@ def weights_backward(
     comb = _comb_backward(logits[2], grads[2], iters, eps, N, DEEPSEEK)
     parts = gate_backward(logits[0], grads[0]), 2 * gate_backward(logits[1], grads[1]), comb
     for k in tl.static_range(3):
-        store_lane_sums(partial + k * N, parts[k], N if k == 2 else 1, N)
-        store_lane_sums(partial + (2 + N) * N + k, fold(fold(parts[k] * mixes[k], COLUMNS, N, N), ROWS, N, N), 1, 1)
+        store_lane_sums(partial + k * N, tokens, parts[k], N if k == 2 else 1, N)
+        along = fold(fold(parts[k] * mixes[k], COLUMNS, N, N), ROWS, N, N)
+        store_lane_sums(partial + (2 + N) * N + k, tokens, along, 1, 1)
     return parts[0] * scale[0], parts[1] * scale[1], parts[2] * scale[2]

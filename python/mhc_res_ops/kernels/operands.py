@@ -42,7 +42,7 @@ def slicing_of(
     """Slices with at most `room` values of fn, padding included. Beside float32 streams, both limits are halved."""
     rows = max(ceil_pow2(shape.MIXES), per_chip(nvidia=32, ascend=16))
     columns = min(floor_pow2(room // (shape.N * rows)), most_columns) * 2 // dtype.itemsize // shrink(device)
-    columns = max(min(columns, ceil_pow2(shape.D)), 16)
+    columns = max(min(columns, shape.tiled_width), 16)
     wide, paired = wide and not ASCEND, paired and not ASCEND
     length = (ceil_pow2(shape.N) if wide else shape.N) * columns
     return Slicing(columns, cdiv(shape.D, columns), rows, length, wide, paired, paired and dtype != torch.bfloat16)

@@ -56,7 +56,10 @@ def layout_for(rows: int, columns: int) -> Layout:
     if ASCEND:
         wide = max(wide, 8)  # rows of whole 32-byte blocks; the 950 gets sums over 2 or 4 wrong
         panel = min(max(tall, 8), ASCEND_PANEL // wide)
-        return Layout(ASCEND_PANEL // (panel * wide), panel, wide, panel >= rows)
+        group = ASCEND_PANEL // (panel * wide)
+        # Two axes of one length share their indices. The compiler then gives every value a block of its own, which
+        # overflows the Unified Buffer.
+        return Layout(group // 2 if group == wide else group, panel, wide, panel >= rows)
     width = max(wide // 8, 1)
     height = min(max(tall * wide // (width * THREAD_VALUES), 1), MOST_THREADS // width)
     resident = tall * wide <= height * width * THREAD_VALUES

@@ -38,8 +38,7 @@ def post_kernel(
 
 @plan
 def plan_post(device: torch.device, tokens: int, n: int, width: int, strides: tuple[int, ...]) -> Launch:
-    columns = min(TILE[0] // ceil_pow2(n), TILE[1], ceil_pow2(width))
+    shape = shape_of(n, width, 0, strides[:3])
+    columns = min(TILE[0] // ceil_pow2(n), TILE[1], shape.tiled_width)
     grid = programs(tokens * cdiv(width, columns), device)
-    return Launch(
-        post_kernel, grid, tokens, *strides, warps=TILE[2], S=shape_of(n, width, 0, strides[:3]), COLUMNS=columns
-    )
+    return Launch(post_kernel, grid, tokens, *strides, warps=TILE[2], S=shape, COLUMNS=columns)

@@ -24,7 +24,8 @@ def _project(fn: tl.tuple, streams: tl.tuple, squares: tl.tensor, W: tl.constexp
     HEIGHT: tl.constexpr = W.height
     HALVED: tl.constexpr = W.SCALED and streams[0].dtype == tl.float32
     if HALVED:
-        units = half_unit(tl.sqrt(squares))
+        # The root of the squares bounds every value, unless they are so small that their squares underflow.
+        units = half_unit(tl.sqrt(squares + 2.0**-124))
         streams = [stream * reciprocal(units)[:, None] for stream in streams]
     if W.WIDE:
         streams = side_by_side(streams)

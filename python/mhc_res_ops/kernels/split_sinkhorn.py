@@ -83,7 +83,7 @@ def split_sinkhorn_backward_kernel(
             grad_mixes,
             (2 + N) * N,
             rows,
-            weights_backward(parts, parameters, grads, partial, iters, eps, N, DEEPSEEK),
+            weights_backward(parts, parameters, grads, partial, rows, iters, eps, N, DEEPSEEK),
             N,
         )
 

@@ -14,7 +14,10 @@ from torch import Tensor
 from .lanes import extension, lines, load_block, store_block
 from .layer_arguments import stats_length
 from .primitives import load_scalar, narrow, narrow_once, padded, stack, unstack, widen
-from .runtime import ASCEND, plan
+from .runtime import ASCEND, ceil_pow2, per_chip, plan
+
+# A narrower token is tiled as if it had this width. No model is so narrow, and each tile size is one more plan to check.
+NARROWEST = per_chip(nvidia=1024, ascend=1024, interpreter=1)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Shape:
     D: int
     MIXES: int  # per token: (2 + N) * N, or N for the head
     ALIGN: int  # divides D and every stride of a stream, so that NVIDIA can move that many values at once
+
+    @property
+    def tiled_width(self) -> int:
+        """The most columns that a tile needs."""
+        return max(ceil_pow2(self.D), NARROWEST)
 
     @property
     def stats(self) -> int:

@@ -20,13 +20,14 @@ def _in_blocks(x: Tensor, view: View, outputs: tuple[Any, Tensor, Any], rank: in
     peaks, columns = torch.linalg.vector_norm(x, math.inf, (1, 2)), empty(x, count, n, length)
     plan_start(x.device, view, length)(x, peaks, columns)
     plan = plan_blocks(x.device, count, m, n, length)
-    grams, squares = empty(x, count, plan.grams), empty(x, 2, count, n)
-    stamps = x.new_zeros(count, plan.pairs + 1, dtype=torch.int32)
+    grams, norms = empty(x, count, plan.grams), empty(x, 2, count, n)
+    stamps = x.new_zeros(count, plan.pairs, dtype=torch.int32)
+    queues = None if ASCEND else x.new_zeros(count, dtype=torch.int64)
     for launch in plan.launches:
-        launch(columns, grams, squares, stamps)
+        launch(columns, grams, norms, stamps, queues)
     del grams
     finish = plan_finish(x.device, view, length, rank, plan.pairs, plan.turns)
-    finish(columns, peaks, squares, stamps, *squares[1].sort(descending=True, stable=True), *outputs)
+    finish(columns, peaks, norms, stamps, *norms[1].sort(descending=True, stable=True), *outputs)
 
 
 def decompose(x: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:

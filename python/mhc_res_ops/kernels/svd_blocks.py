@@ -4,7 +4,8 @@ Each column of X V, followed by that of V, lies in memory as a row. The columns 
 meet in a round robin. A round has the three phases of block_pair.py for each pair. A pair that is orthogonal already is
 left alone, and a matrix is done when all its pairs have been. Programs may share a pair by splitting its rows.
 
-On NVIDIA a team of programs takes a matrix through all its rounds, in one launch. On Ascend each phase is a launch, for
+On NVIDIA a team of programs takes a matrix through all its rounds, in one launch, with the jobs in a queue
+(job_queue.py). On Ascend each phase is a launch, for
 the cube cores or the vector cores, which passes over the finished matrices.
 """
 
@@ -14,9 +15,9 @@ import torch
 import triton
 import triton.language as tl
 
-from . import SVD_MAX_SIDE, block_pair
+from . import SVD_MAX_SIDE, block_pair, job_queue
 from .block_pair import ALIGN
-from .runtime import ASCEND, INTERPRETED, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
+from .runtime import ASCEND, Launch, cdiv, ceil_pow2, cores, per_chip, plan, programs, shrink
 
 
 class Tiling(NamedTuple):
@@ -65,18 +66,6 @@ def _steps(length: tl.tensor, share: tl.tensor, shares: tl.tensor, ROWS: tl.cons
 
 
 @triton.jit
-def _meet(arrivals: tl.tensor, expected: tl.tensor, team: tl.tensor) -> tl.tensor:
-    """Wait for the whole team, and see what it has written. Returns the arrivals so far."""
-    tl.debug_barrier()
-    if team > 1:
-        expected += team
-        tl.atomic_add(arrivals, 1, sem="release")
-        while tl.atomic_add(arrivals, 0, sem="acquire") < expected:
-            pass
-    return expected
-
-
-@triton.jit
 def unfinished(stamps: tl.tensor, pairs: tl.tensor, turn: tl.tensor) -> tl.tensor:
     """Whether the rounds before `turn` do not end in a whole sweep without a rotation."""
     if ASCEND:  # a cube core has no vector unit
@@ -100,28 +89,63 @@ def _run_phase(
     T: tl.constexpr,
 ) -> None:
     """`task` is a pair and a share of its rows, or for SOLVE just a pair."""
-    x, grams, squares, stamps = buffers
+    x, grams, norms, stamps = buffers
     count, m, n, length, width, pairs, shares, sweeps = sizes
     index, share, matrix = task % pairs, task // pairs, tl.cast(matrix, tl.int64)
     pair, size = _pair_of(index, turn, pairs, width, n), 4 * T.pairs * width
     x += matrix * n * (length // ALIGN * ALIGN)
-    gram, stamp = grams + (matrix * pairs + index) * shares * size, stamps + matrix * (pairs + 1) + index
+    gram, stamp = grams + (matrix * pairs + index) * shares * size, stamps + matrix * pairs + index
     if PHASE == GRAM:
         rows = block_pair.aligned_rows(m)
         block_pair.gram(x, (length, rows), pair, _steps(rows, share, shares, T.rows), gram + share * size, T)
     elif PHASE == SOLVE:
-        squares += (matrix + tl.minimum(turn, 1) * count) * n
-        block_pair.solve(x, gram, squares, stamp, pair, (m, length, width, shares, sweeps), turn, T.pairs)
+        norms += (matrix + tl.minimum(turn, 1) * count) * n
+        block_pair.solve(x, gram, norms, stamp, pair, (m, length, width, shares, sweeps), turn, T.pairs)
     elif tl.load(stamp) == turn + 1:
         block_pair.rotate(x, (length, length), pair, _steps(length, share, shares, T.rows), gram, T)
+
+
+@triton.jit
+def _take_jobs(
+    buffers: tl.tuple,
+    sizes: tl.tuple,
+    matrix: tl.tensor,
+    queue: tl.tensor,
+    turns: tl.tensor,
+    split: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    """Work on a matrix until it is done. A job is a pair's whole round or, if pairs are `split`, one task of a phase."""
+    _x, _grams, _norms, stamps = buffers
+    _count, _m, _n, _length, _width, pairs, shares, _sweeps = sizes
+    own, tasks = stamps + tl.cast(matrix, tl.int64) * pairs, pairs * shares
+    jobs = tl.where(split, 2 * tasks + pairs, pairs)  # in a round
+    state, working = job_queue.take(queue, False), True
+    while working:
+        turn, job = job_queue.number(state) // jobs, job_queue.number(state) % jobs
+        # A job waits for all those before its phase.
+        phase = tl.where(job < tasks, GRAM, tl.where(job < tasks + pairs, SOLVE, ROTATE))
+        task = job - tl.where(phase == GRAM, 0, tl.where(phase == SOLVE, tasks, tasks + pairs))
+        working = job_queue.wait(queue, state, turn * jobs + job - task)
+        if working & (phase == GRAM):
+            working = (turn < turns) & (unfinished(own, pairs, turn) | (turn < 2))
+        if working:
+            for each in tl.static_range(3):
+                end = tl.where(split, tl.where(phase == each, task + 1, 0), pairs if each == SOLVE else tasks)
+                for mine in range(task, end, pairs):
+                    _run_phase(buffers, sizes, matrix, mine, turn, each, T)
+                tl.debug_barrier()
+            state = job_queue.take(queue, True)
+    job_queue.close(queue)
 
 
 @triton.jit(do_not_specialize=["count", "m", "n", "length", "width", "pairs", "shares", "sweeps", "turn", "team"])
 def svd_blocks_kernel(
     x: tl.tensor,
     grams: tl.tensor,
-    squares: tl.tensor,
+    norms: tl.tensor,
     stamps: tl.tensor,
+    queues: tl.tensor,
     count: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -137,26 +161,18 @@ def svd_blocks_kernel(
 ) -> None:
     """One phase of round `turn`, or ALL phases of that many rounds with `team` programs to a matrix.
 
-    x is [count, n, length]. squares [2, count, n] gets the columns' squared lengths, at the start and at the end,
+    x is [count, n, length]. norms [2, count, n] gets the columns' lengths, at the start and at the end,
     which is why two rounds always run.
-    stamps [count, pairs + 1] starts as zeros, and holds 1 + the last round that rotated, then the team's arrivals.
+    stamps [count, pairs] starts as zeros, and holds 1 + the last round that rotated. So does queues [count], for ALL.
     """
-    buffers, sizes = (x, grams, squares, stamps), (count, m, n, length, width, pairs, shares, sweeps)
+    buffers, sizes = (x, grams, norms, stamps), (count, m, n, length, width, pairs, shares, sweeps)
     if PHASE == ALL:
-        for matrix in range(tl.program_id(0) // team, count, tl.num_programs(0) // team):
-            own = stamps + tl.cast(matrix, tl.int64) * (pairs + 1)
-            now, arrivals = 0, 0
-            while (now < turn) & (unfinished(own, pairs, now) | (now < 2)):
-                for phase in tl.static_range(3):
-                    for task in range(tl.program_id(0) % team, pairs if phase == SOLVE else pairs * shares, team):
-                        _run_phase(buffers, sizes, matrix, task, now, phase, T)
-                    # Unless a pair is shared, one program takes it through the round.
-                    arrivals = _meet(own + pairs, arrivals, tl.where((phase == ROTATE) | (team > pairs), team, 1))
-                now += 1
+        matrix = tl.program_id(0) // team
+        _take_jobs(buffers, sizes, matrix, queues + matrix, turn, team > pairs, T)
     else:
         tasks = pairs if PHASE == SOLVE else pairs * shares
         for work in range(tl.program_id(0), count * tasks, tl.num_programs(0)):
-            if unfinished(stamps + tl.cast(work // tasks, tl.int64) * (pairs + 1), pairs, turn) | (turn < 2):
+            if unfinished(stamps + tl.cast(work // tasks, tl.int64) * pairs, pairs, turn) | (turn < 2):
                 _run_phase(buffers, sizes, work // tasks, work % tasks, turn, PHASE, T)
 
 
@@ -180,16 +196,13 @@ def plan_blocks(device: torch.device, count: int, m: int, n: int, length: int) -
     sizes = count, m, n, length, width, pairs, shares, sweeps
 
     def launch(grid: int, turn: int, team: int, phase: tl.constexpr) -> Launch:
-        scalars, together = (*sizes, turn, team), phase is ALL
-        return Launch(
-            svd_blocks_kernel, grid, *scalars, warps=tiling.warps, together=together, PHASE=phase.value, T=tiling
-        )
+        return Launch(svd_blocks_kernel, grid, *sizes, turn, team, warps=tiling.warps, PHASE=phase.value, T=tiling)
 
     if ASCEND:
         cube = programs(count * pairs * shares, device, cube=True)
         grids = (cube, GRAM), (programs(count * pairs, device), SOLVE), (cube, ROTATE)
         launches = [launch(grid, turn, 1, phase) for turn in range(turns) for grid, phase in grids]
     else:
-        team = 1 if INTERPRETED else min(pairs * helpers, room)  # the interpreter runs programs in turn
-        launches = [launch(min(count, room // team) * team, turns, team, ALL)]
+        team = min(pairs * helpers, room)
+        launches = [launch(count * team, turns, team, ALL)]
     return Plan(launches, pairs, pairs * shares * 4 * tiling.pairs * width, turns)

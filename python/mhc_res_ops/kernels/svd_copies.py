@@ -99,9 +99,9 @@ def _write(
 def svd_finish_kernel(
     columns: tl.tensor,
     peaks: tl.tensor,
-    squares: tl.tensor,
+    norms: tl.tensor,
     stamps: tl.tensor,
-    sorted_squares: tl.tensor,
+    sorted_norms: tl.tensor,
     order: tl.tensor,
     u: tl.tensor,
     s: tl.tensor,
@@ -125,14 +125,14 @@ def svd_finish_kernel(
         matrix = tl.cast(work // (across * spans), tl.int64)
         first, span = tl.cast(work % across, tl.int64) * COLUMNS, work // across % spans
         inside, peak = slot < _up_to(rank, first, COLUMNS), _peak(peaks, matrix)
-        valid = tl.where(unfinished(stamps + matrix * (pairs + 1), pairs, turns), float("nan"), 1.0)
+        valid = tl.where(unfinished(stamps + matrix * pairs, pairs, turns), float("nan"), 1.0)
         valid *= tl.where(peak < float("inf"), 1.0, float("nan"))
-        lengths = tl.sqrt(tl.load(sorted_squares + matrix * n + first + slot, mask=inside, other=1.0))[:, None]
+        lengths = tl.load(sorted_norms + matrix * n + first + slot, mask=inside, other=1.0)[:, None]
         if span == 0:
             # Rotations keep the sum of squares. This undoes what their rounding has done to it.
-            before = tl.load(squares + matrix * n + every, mask=every < n, other=0.0)
-            after = tl.load(squares + (count + matrix) * n + every, mask=every < n, other=0.0)
-            drift = tl.sqrt(tl.sum(before, 1, keep_dims=True) / tl.sum(after, 1, keep_dims=True))
+            before = tl.load(norms + matrix * n + every, mask=every < n, other=0.0)
+            after = tl.load(norms + (count + matrix) * n + every, mask=every < n, other=0.0)
+            drift = tl.sqrt(tl.sum(before * before, 1, keep_dims=True) / tl.sum(after * after, 1, keep_dims=True))
             values = jacobi.singular_values(lengths * drift, peak) * valid
             store(s + matrix * rank + first + slot, values.reshape(COLUMNS), inside)
         if u is not None:

@@ -138,9 +138,7 @@ def factors_kernel(
         if NORM:
             pre = load_block(stats + S.MIXES, S.stats, rows, 1, N, GROUP)
             with_y = load_block(products + N, products_stride, rows, 1, N, GROUP)
-            # A lane without a token has no squares. Were its `a` infinite, it would spoil the sums over the lanes.
-            has_token = tl.arange(0, GROUP).to(tl.float32)[None, None, :] < rows[1].to(tl.float32)
-            a = rms_factor(tl.where(has_token, _total(pre * with_y, N), 1.0), S.D, norm_eps)
+            a = rms_factor(_total(pre * with_y, N), S.D, norm_eps)
             b = -(a * _total(pre * grad_pre, N)) * a * a * (1.0 / S.D)  # in this order, as a**3 may leave the range
             grad_pre = a * grad_pre + b * with_y
             store_block(factors + S.MIXES, S.factors, rows, a, 1, 1)
@@ -150,15 +148,15 @@ def factors_kernel(
         if HEAD:
             gate = load_block(stats, S.stats, rows, 1, N, GROUP)
             grad = gate_backward(head_logits(gate, head_scale, base, N), grad_pre)
-            store_lane_sums(partial, grad, 1, N)
-            store_lane_sums(partial + N, _total(grad * gate, N), 1, 1)
+            store_lane_sums(partial, rows, grad, 1, N)
+            store_lane_sums(partial + N, rows, _total(grad * gate, N), 1, 1)
             store_block(factors, S.factors, rows, grad * head_scale * inverse_rms, 1, N)
             along = _total(grad * gate, N) * head_scale
         else:
             mixes = load_parts(stats, S.stats, rows, N, GROUP)
             grads = (grad_pre, load_block(grad_post, post_stride, rows, 1, N, GROUP))
             grads += (load_block(grad_comb, comb_stride, rows, N, N, GROUP),)
-            grads = weights_backward(mixes, parameters, grads, partial, iters, eps, N, DEEPSEEK)
+            grads = weights_backward(mixes, parameters, grads, partial, rows, iters, eps, N, DEEPSEEK)
             store_parts(factors, S.factors, rows, [grad * inverse_rms for grad in grads], N)
             along = _total(grads[0] * mixes[0] + grads[1] * mixes[1], N) + _total(grads[2] * mixes[2], N)
         store_block(

@@ -140,7 +140,7 @@ def errors_are_raised_on_every_rank():
         mhc_res_ops.hc_pre(x, plain[4], scale, base)
     with pytest.raises(TypeError, match="x must be a DTensor, as fn is, got Tensor"):
         mhc_res_ops.hc_pre(plain[1], fn, scale, base)
-    with pytest.raises(ValueError, match=r"f must have the leading dims of x, \[4\], got \[3\]"):
+    with pytest.raises(ValueError, match=r"f must have shape \[4, 8\], got \[3, 8\]"):
         mhc_res_ops.hc_post(spread(plain[0][:3], *f.placements), x, post, comb)
     with pytest.raises(ValueError, match="base must be on the mesh of x"):
         mhc_res_ops.hc_pre(x, fn, scale, spread(plain[6], *[Replicate()] * 2, on=mesh(1, 2)))

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from mhc_res_ops.cli.entries import ENTRIES
-from mhc_res_ops.sharding import hc_pre_through
+from mhc_res_ops.ops.layer import hc_pre_through
 from support import DEVICE, forward_backward, on_device
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -186,14 +186,6 @@ def test_autocast_changes_nothing(entry, backend):
         assert_same_bits(forward_backward(entry.function, arguments), expected)
 
 
-def test_kernels_refuse_a_second_derivative(entry, kernels):
-    arguments = sample(entry)
-    output = as_tuple(entry.function(*arguments))[0]
-    (gradient,) = torch.autograd.grad(output.sum(), arguments[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-
-
 def test_meta_tensors_give_shapes(entry):
     arguments = entry.sample(5, torch.float32)
     outputs = entry.function(*[x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments])

@@ -8,7 +8,7 @@ import torch
 from mhc_res_ops import hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn, reference
 from mhc_res_ops.cli.compare import as_tuple, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from mhc_res_ops.sharding import hc_pre_through
+from mhc_res_ops.ops.layer import hc_pre_through
 from support import (
     DEVICE,
     DTYPES,

@@ -5,11 +5,12 @@ import runpy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from mhc_res_ops import hc_post, reference
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.nn import HyperConnection, HyperHead
-from support import DEVICE, ROOT, assert_same_bits
+from support import DEVICE, ROOT, assert_same_bits, forward_backward
 
 each_module = pytest.mark.parametrize("kind", [HyperConnection, HyperHead])
 
@@ -73,6 +74,27 @@ def test_compiles_whole():
         return head(hc(x, after=hc(x))[0])
 
     assert_same_bits(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
+def test_compiles_with_dynamic_shapes_over_checkpoints():
+    """Each float, a default argument too, starts as a symbol, and belongs to the first checkpoint that reads it."""
+    first, second = (shaken(HyperConnection(8, sinkhorn_iters=2)) for _ in range(2))
+    head = shaken(HyperHead(8))
+
+    def sublayer(hc, x):
+        y, post, comb = hc(x)
+        return hc_post(y * head(x), x, post, comb)
+
+    def model(x):
+        for hc in first, second, first:
+            x = checkpoint(sublayer, hc, x, use_reentrant=False)
+        return x
+
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend="aot_eager")
+    for tokens, eps, stance in (3, 1e-6, "default"), (5, 1e-6, "fail_on_recompile"), (5, 0.1, "default"):
+        second.eps, x = eps, torch.randn(tokens, 4, 8, requires_grad=True)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(forward_backward(compiled, [x]), forward_backward(model, [x]))
 
 
 @each_module

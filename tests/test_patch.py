@@ -186,6 +186,47 @@ def test_hooks_see_what_they_see_in_stock(deepseek, name):
     torch.testing.assert_close(*seen, rtol=0, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_global_hooks_see_the_modules_that_they_see_in_stock(deepseek, kind):
+    def visits(model):
+        seen, register = [], getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+        with register(lambda module, *_: seen.append(type(module).__name__)):
+            step(model)
+        return [name for name in seen if "Hyper" in name or name == "DeepseekV4RMSNorm"]
+
+    ours, expected = visits(patch(copy.deepcopy(deepseek))), visits(deepseek)
+    assert expected.count("DeepseekV4HyperConnection") == 4
+    assert sorted(ours) == sorted(expected)
+
+
+def test_a_token_past_the_routing_table_is_refused_as_in_stock(deepseek):
+    """On an accelerator both would end the process with a device-side assertion."""
+    deepseek.cpu().resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+    ids = torch.tensor([[1, VOCABULARY + 2, 3]])
+    for model in patch(copy.deepcopy(deepseek)), deepseek:
+        with pytest.raises(IndexError, match="index 66 is out of bounds"):
+            model(ids, labels=ids)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients_match_stock(backend):
+    def per_sample(model):
+        def loss(parameters, ids):
+            logits = torch.func.functional_call(model, parameters, ids[None], {"use_cache": False}).logits
+            return logits.logsumexp(-1).mean()
+
+        parameters = {name: p.detach() for name, p in model.named_parameters() if "hc" in name or "gate.w" in name}
+        return torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(parameters, IDS[:, :3])
+
+    # Stock's sparse attention does not run under vmap.
+    stock = shaken(deepseek_v4(layer_types=["sliding_attention"] * 2)).to(DEVICE)
+    stock.set_experts_implementation("batched_mm")
+    ours, expected = per_sample(patch(copy.deepcopy(stock))), per_sample(stock)
+    for name, grad in ours.items():
+        assert relative_error(grad, expected[name]) < 5e-3, name
+
+
 def test_another_norm_is_called(deepseek):
     layers(deepseek)[1].post_attention_layernorm = torch.nn.LayerNorm(32, device=DEVICE)
     assert_same_logits(patch(copy.deepcopy(deepseek)), deepseek)

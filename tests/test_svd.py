@@ -281,10 +281,78 @@ def test_gradient_is_that_of_torch_linalg_svd(backend):
     assert relative_error(ours.grad, exact.grad) < 1e-5
 
 
-def test_discarded_zero_values_leave_the_gradient_finite(kernels):
-    x = torch.diag(torch.tensor([3.0, 2, 0, 0]))
-    *_, gradient = forward_backward(lambda x: ops.svd(x, rank=2), on_device(x))
-    assert gradient.isfinite().all()
+def product(u, s, vh):
+    return u * s[..., None, :] @ vh
+
+
+def gradient_of_product(svd, x, weights):
+    (x,) = on_device(x)
+    return torch.autograd.grad(product(*svd(x)), x, weights.to(x))[0]
+
+
+def padded(m, n, rows, columns):
+    return torch.nn.functional.pad(noise(rows, columns), (0, n - columns, 0, m - rows))
+
+
+@pytest.mark.parametrize("shape", [(12, 6), (6, 12), (5, 5)], ids=str)
+def test_gradient_of_the_whole_product_at_short_rank(backend, shape):
+    """U S Vh is x, so the gradient is the weights."""
+    x = torch.stack([of_rank(*shape, 2), padded(*shape, 3, 2), noise(*shape) * 0, noise(*shape) * 0 + 1]).float()
+    weights = torch.randn(x.shape)
+    for svd in ops.svd, ops.reference.svd, torch.vmap(ops.svd), torch.vmap(ops.reference.svd):
+        for actual, expected in zip(gradient_of_product(svd, x, weights), weights, strict=True):
+            assert relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("matrix", "rank"),
+    [(lambda: torch.ones(5, 5), 1), (lambda: padded(6, 5, 3, 2), 2), (lambda: padded(4, 7, 2, 4), 2)],
+    ids=["ones", "padded", "wide"],
+)
+def test_gradient_of_the_leading_product_ignores_the_zero_values(backend, matrix, rank):
+    """It is the projection of the weights onto the tangent space of the matrices of that rank."""
+    x = matrix().float()
+    weights, (u, _, vh) = noise(*x.shape), torch.linalg.svd(x.double())
+    expected = weights - u[:, rank:] @ u[:, rank:].T @ weights @ vh[rank:].T @ vh[rank:]
+
+    def sliced(x):
+        u, s, vh = ops.svd(x)
+        return u[:, :rank], s[:rank], vh[:rank]
+
+    for svd in sliced, lambda x: ops.svd(x, rank=rank), lambda x: ops.reference.svd(x, rank=rank):
+        assert relative_error(gradient_of_product(svd, x, weights), expected) < 1e-5
+
+
+def test_gradient_of_the_values_at_short_rank(backend):
+    """The gradient of half the sum of S squared is x."""
+    (x,) = on_device(torch.stack([of_rank(6, 4, 2), padded(6, 4, 2, 2), torch.eye(6, 4)]).float())
+    for s in ops.svdvals(x), ops.svd(x)[1]:
+        assert relative_error(torch.autograd.grad(s, x, s)[0], x) < 1e-5
+
+
+def test_equal_values_whose_vectors_the_loss_sees_give_no_finite_gradient(backend):
+    """The gradients of the factors no longer hold the answer, and torch gives NaN too."""
+    assert not gradient_of_product(ops.svd, torch.eye(3), torch.randn(3, 3)).isfinite().all()
+
+
+def test_gradient_of_a_matrix_that_is_not_finite_is_nan_alone(backend):
+    (x,) = on_device(torch.stack([torch.randn(SMALL), torch.randn(SMALL).fill_diagonal_(torch.inf)]))
+    for function in ops.svd, ops.svdvals:
+        good, bad = forward_backward(function, [x])[-1]
+        assert good.isfinite().all()
+        assert bad.isnan().all()
+
+
+def test_gradient_at_short_rank_with_sides_over_1024(kernels):
+    x, weights = padded(1025, 1025, 3, 2).float(), torch.randn(1025, 1025)
+    assert relative_error(gradient_of_product(ops.svd, x, weights), weights) < 3e-4
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 4), (3, 3)], ids=str)
+def test_higher_derivatives_of_the_reference(shape):
+    x = with_spectrum(*shape, torch.tensor([3.0, 2, 1])).requires_grad_()
+    assert torch.autograd.gradcheck(ops.reference.svd, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(ops.reference.svd, x, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 3, 4, 3), (3, 2), (2, 0, 3), (2, 3, 0), (0, 2, 300, 70)], ids=str)

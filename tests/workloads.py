@@ -8,7 +8,7 @@ import collections
 import torch
 
 import mhc_res_ops as ops
-from mhc_res_ops.sharding import hc_pre_through
+from mhc_res_ops.ops.layer import hc_pre_through
 from recording import record
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

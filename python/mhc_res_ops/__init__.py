@@ -2,21 +2,15 @@
 
 from . import nn, reference
 from .integrations import patch
-from .ops.hash_topk import check_routing_table
-from .ops.mhc_res import mhc_res_einsum
+from .ops.hash_topk import check_routing_table, hash_topk
+from .ops.layer import hc_head, hc_post, hc_post_pre, hc_pre
+from .ops.mhc_res import mhc_res, mhc_res_einsum
+from .ops.sinkhorn import sinkhorn
+from .ops.split_sinkhorn import hc_split_sinkhorn
+from .ops.svd import svd, svdvals
 from .override import backend
-from .sharding import (
-    hash_topk,
-    hc_head,
-    hc_post,
-    hc_post_pre,
-    hc_pre,
-    hc_split_sinkhorn,
-    mhc_res,
-    sinkhorn,
-    svd,
-    svdvals,
-)
+
+__version__ = "0.2.0"
 
 __all__ = [
     "backend",
@@ -36,3 +30,7 @@ __all__ = [
     "svd",
     "svdvals",
 ]
+
+# A pickle names a function by its module. With this one, it stays valid wherever the function moves.
+for _name in set(__all__) - {"nn", "reference"}:
+    globals()[_name].__module__ = __name__

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .ops import require
-from .ops.layer import MAX_WIDTH
-from .ops.split_sinkhorn import MAX_STREAMS, check_options
-from .sharding import assign, hc_head, hc_post_pre, hc_pre
+from .ops.dtensor import assign
+from .ops.layer import MAX_WIDTH, hc_head, hc_post_pre, hc_pre
+from .ops.split_sinkhorn import MAX_STREAMS, check_sinkhorn
 
 __all__ = ["HyperConnection", "HyperHead"]
 
@@ -74,7 +74,7 @@ class HyperConnection(_Streams):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_options(sinkhorn_iters, eps, convention)
+        check_sinkhorn(sinkhorn_iters, convention)
         super().__init__(hidden_size, hc_mult, eps, rms_eps)
         self.sinkhorn_iters, self.convention = sinkhorn_iters, convention
         self.fn, self.base, self.scale = self._allocate((2 + hc_mult) * hc_mult, 3, device, dtype)

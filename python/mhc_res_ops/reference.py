@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .svd_gradient import with_gradient
+
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -141,19 +143,26 @@ def _decomposable(x: Tensor) -> tuple[Tensor, Tensor]:
     On NVIDIA it is float64, as cuSOLVER's float32 is off by more than 2e-5 and overflows for large entries.
     """
     finite = x.isfinite().flatten(-2).all(-1, keepdim=True)
-    return (x.double() if x.is_cuda else _wide(x)).where(finite[..., None], 0), torch.where(finite, 1.0, torch.nan)
+    wide, valid = x.double() if x.device.type == "cuda" else _wide(x), torch.where(finite, 1.0, torch.nan)
+    return (wide * valid[..., None]).where(finite[..., None], 0), valid  # the product makes their gradient NaN too
 
 
-def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """x = U S Vh. Each singular vector of the shorter side has its largest entry positive."""
+def svd_factors(x: Tensor, rank: int | None, lift: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`svd`. With `lift`, S is as it would be if `x` required grad: see svd_gradient.py."""
     wide, valid = _decomposable(x)
     u, s, vh = torch.linalg.svd(wide, full_matrices=False)
     signs, short = valid, (u.mT if x.shape[-2] < x.shape[-1] else vh).detach()
     if short.numel():
         signs = valid.where(short.amax(-1) >= -short.amin(-1), -valid)
-    factors = (u * signs[..., None, :])[..., :rank], (s * valid)[..., :rank], (vh * signs[..., None])[..., :rank, :]
+    u, s, vh = with_gradient(_wide(x), u * signs[..., None, :], s * valid, vh * signs[..., None], lift)
+    factors = u[..., :rank], s[..., :rank], vh[..., :rank, :]
     u, s, vh = (factor.to(x.dtype, copy=True, memory_format=torch.contiguous_format) for factor in factors)
     return u, s, vh
+
+
+def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """x = U S Vh. Each singular vector of the shorter side has its largest entry positive."""
+    return svd_factors(x, rank, lift=False)
 
 
 def svdvals(x: Tensor) -> Tensor:

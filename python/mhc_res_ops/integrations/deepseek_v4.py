@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
-from ..ops.hash_topk import check_routing_table
-from ..sharding import hash_topk, hc_head, hc_post
+from ..ops.hash_topk import check_routing_table, hash_topk
+from ..ops.layer import hc_head, hc_post
 from .hyper_connection import Connection, Patched, enter_sublayer, norm_eps
 
 
@@ -32,8 +32,11 @@ class DeepseekV4HashRouter(Patched, stock.DeepseekV4HashRouter):
         if not isinstance(self.score_fn, SqrtSoftplusActivation):  # hash_topk has no other scoring function
             return super().forward(hidden_states, input_ids)
         logits = torch.nn.functional.linear(hidden_states.flatten(0, -2), self.weight)
-        weights, ids = hash_topk(logits, input_ids.flatten(), self.tid2eid)
-        return logits, (weights * self.routed_scaling_factor).to(logits.dtype), ids.long()
+        tokens = input_ids.flatten()
+        # PyTorch's indexing refuses a token past the table, as in the stock router. Our kernel could only give NaN.
+        experts = self.tid2eid[tokens].long()
+        weights, _ = hash_topk(logits, tokens, self.tid2eid)
+        return logits, (weights * self.routed_scaling_factor).to(logits.dtype), experts
 
 
 class DeepseekV4DecoderLayer(Patched, stock.DeepseekV4DecoderLayer):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
-from ..sharding import hc_post
+from ..ops.layer import hc_post
 from .hyper_connection import Connection, Patched, enter_sublayer
 
 _NOT_FOR_LINEAR_ATTENTION = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices")

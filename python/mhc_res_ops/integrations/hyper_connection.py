@@ -6,8 +6,9 @@ from torch import Tensor
 from transformers.utils.versions import require_version
 
 from ..ops import require
-from ..ops.split_sinkhorn import MAX_STREAMS, check_options
-from ..sharding import hc_post, hc_post_pre, hc_pre, hc_pre_through
+from ..ops.internals import has_hooks
+from ..ops.layer import hc_post, hc_post_pre, hc_pre, hc_pre_through
+from ..ops.split_sinkhorn import MAX_STREAMS, check_sinkhorn
 
 require_version("transformers>=5.17", "mhc_res_ops.patch needs a later transformers: pip install -U transformers")
 
@@ -36,7 +37,8 @@ class Connection(Patched):
     def check(self: Any) -> None:
         require.tensor("fn", self.fn)
         require.integer("hc_mult", self.hc_mult, 1, MAX_STREAMS)
-        check_options(self.hc_sinkhorn_iters, self.hc_eps, "deepseek")
+        check_sinkhorn(self.hc_sinkhorn_iters, "deepseek")
+        require.number("eps", self.hc_eps)
 
     def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
         """One of the layer's ops, with this module's parameters and the options that its config gave it."""
@@ -53,8 +55,7 @@ def _is_bare(module: Any) -> bool:
 
     Hooks expect to see the module's own inputs and outputs. Those of FSDP2 and device maps also fetch its weights.
     """
-    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return not hooks and "forward" not in module.__dict__
+    return not has_hooks(module) and "forward" not in module.__dict__
 
 
 def enter_sublayer(

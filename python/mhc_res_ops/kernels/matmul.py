@@ -75,7 +75,7 @@ def store_matrix(x: tl.tensor, matrix: tl.tensor, shape: tl.tuple, place: tl.tup
 
 @triton.jit
 def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a / b, with 0 / 0 = 0: singular values that are equal or zero do no harm unless the loss sees their vectors."""
+    """a / b, with 0 / 0 = 0: a singular value of zero does no harm unless the loss sees its vectors."""
     return tl.where(a == 0.0, 0.0, a / b)
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import resolve
 from ..override import requested
 from . import require
-from .library import differentiable, operator
+from .definition import Definition
+from .library import backward_op, register
 
 MAX_CHOSEN = 64
 MAX_ROWS = 2**30  # of the table, and experts: both are indexed in 32 bits
@@ -36,9 +36,9 @@ def hash_topk(
         raise require.wrong_shape("router_logits", router_logits, "[T, E] with E from 1 to 2**30")
     require.shaped("input_ids", input_ids, router_logits.shape[:1], router_logits, INTEGERS)
     require.integer("num_fused_shared_experts", num_fused_shared_experts, 0, MAX_CHOSEN - tid2eid.shape[1])
-    require.number("routed_scaling_factor", routed_scaling_factor, least=1e-30)
+    scaling = require.number("routed_scaling_factor", routed_scaling_factor, least=1e-30)
     require.choice("scoring_func", scoring_func, ("sqrtsoftplus",))
-    return _hash_topk(router_logits, input_ids, tid2eid, num_fused_shared_experts, routed_scaling_factor, requested())
+    return _call(router_logits, input_ids, tid2eid, num_fused_shared_experts, scaling, requested())
 
 
 def check_routing_table(tid2eid: Tensor, num_experts: int) -> None:
@@ -61,30 +61,41 @@ def _check_table(tid2eid: Tensor, beside: Tensor | None = None) -> None:
         raise require.wrong_shape("tid2eid", tid2eid, f"[V, K] with V from 1 to 2**30 and K from 1 to {MAX_CHOSEN}")
 
 
-def _empty_outputs(logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _reference(logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, scaling: float) -> tuple[Tensor, Tensor]:
+    return reference.hash_topk(logits, input_ids, table, shared, scaling)
+
+
+def _empty_outputs(logits: Tensor, table: Tensor, shared: int, **_: Any) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], table.shape[1] + shared
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-@operator(fake=lambda grad, logits, input_ids, table: logits.new_empty(logits.shape), tensors=4)
-def _hash_topk_backward(grad: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
-    import mhc_res_ops.kernels.hash_topk as kernels
-
-    return kernels.backward((logits, input_ids, table), grad)
-
-
-def _backward(ctx: Any, grad: Tensor, grad_ids: None, *inputs: Any) -> Tensor:
-    return _hash_topk_backward(grad, *inputs[:3])
-
-
-@differentiable(_empty_outputs, reference.hash_topk, _backward, tensors=3)
 def _hash_topk(
     logits: Tensor, input_ids: Tensor, table: Tensor, shared: int, scaling: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    if resolve(backend, logits.device) == "reference":
-        return reference.hash_topk(logits, input_ids, table, shared, scaling)
     import mhc_res_ops.kernels.hash_topk as kernels
 
-    weights, ids = _empty_outputs(logits, input_ids, table, shared)
+    weights, ids = _empty_outputs(logits, table, shared)
     kernels.forward((logits, input_ids, table), weights, ids, 1 / scaling)
     return weights, ids
+
+
+@backward_op(fake=lambda logits, **_: logits.new_empty(logits.shape))
+def _hash_topk_backward(grad_weights: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
+    import mhc_res_ops.kernels.hash_topk as kernels
+
+    return kernels.backward((logits, input_ids, table), grad_weights)
+
+
+_call = register(
+    Definition(
+        kernel=_hash_topk,
+        reference=_reference,
+        fake=_empty_outputs,
+        gradients=lambda named: {"logits": _hash_topk_backward(named)},
+        outputs=("weights", "ids"),
+        item_dims={"logits": 1, "input_ids": 0},
+        fixed_dims=True,
+        public_names={"logits": "router_logits", "table": "tid2eid"},
+    )
+)

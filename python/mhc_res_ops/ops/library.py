@@ -1,69 +1,27 @@
-"""Registration of the ops with torch.library, and their autograd."""
+"""Registers the ops with torch.library, and picks the way that each call takes."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.overrides import has_torch_function
 
-from ..backends import takes_reference
-from . import require
+from ..backends import resolve, takes_reference
+from ..override import extend_to_checkpoint
+from . import derivatives, dtensor, npu_format
+from .definition import Definition, Function, parameter_names, tensor_names
+from .internals import BEFORE_TRANSFORMS, below_autograd, dispatch_modes, in_forward_mode, in_transform
 
 _library = torch.library.Library("mhc_res_ops", "DEF")
 
-Function = Callable[..., Any]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _define(function: Function, fake: Function) -> Any:
-    """Turn the function `_name` into the op mhc_res_ops::name, whose results `fake` describes.
-
-    This does the work of torch.library.custom_op without its wrappers, which cost more than a small kernel takes.
-    """
-    name = function.__name__.removeprefix("_")
-    _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mhc_res_ops::{name}", fake, lib=_library)
-    return getattr(torch.ops.mhc_res_ops, name).default
-
-
-def operator(fake: Function, tensors: int) -> Callable[[Function], Function]:
-    """An op without a backward of its own, for a function whose first `tensors` arguments are its tensors."""
-
-    def register(function: Function) -> Function:
-        op = _define(function, fake)
-
-        def call(*arguments: Any) -> Any:
-            given = tuple(x for x in arguments[:tensors] if x is not None)
-            # Batched gradients, as of a vectorised Jacobian, look plain but have no storage.
-            plain = is_plain_eager(given) and all(map(torch._C._has_storage, given))
-            return (function if plain else op)(*arguments)
-
-        return call
-
-    return register
-
-
-def _pull_back(reference: Function, inputs: list[Any], grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    """The gradients of `reference(*inputs)`, with None for each input that is not a floating tensor."""
-    floating = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_floating_point()}
-    given = {i: grad for i, grad in enumerate(grads) if grad is not None}
-
-    def used_outputs(variables: dict[int, Tensor]) -> dict[int, Tensor]:
-        outputs = reference(*(variables.get(i, x) for i, x in enumerate(inputs)))
-        return {i: outputs[i] if isinstance(outputs, tuple) else outputs for i in given}
-
-    with torch.autocast(inputs[0].device.type, enabled=False):
-        (results,) = torch.func.vjp(used_outputs, floating)[1](given)
-    return [results.get(i) for i in range(len(inputs))]
-
-
-def is_plain_eager(tensors: tuple[Any, ...]) -> bool:
+def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing traces, transforms or subclasses this call, so that the dispatcher would only pass it on.
 
-    Such calls skip the dispatcher, whose two trips into Python would double their cost.
+    Such calls skip the dispatcher: see internals.py.
     """
     if torch.compiler.is_compiling():
         return False
@@ -74,80 +32,140 @@ def is_plain_eager(tensors: tuple[Any, ...]) -> bool:
             last = x  # all are on one device
     return not (
         last.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or dispatch_modes()
+        or has_torch_function(tensors)
+        or in_transform()
+        or in_forward_mode()
+        or torch.jit.is_tracing()
     )
 
 
-def _check_npu_formats(function: Function, tensors: tuple[Tensor | None, ...]) -> None:
-    for name, x in zip(function.__code__.co_varnames, tensors, strict=False):
-        if x is not None and x.device.type == "npu":
-            require.plain_format(name, x)
+def _needs_node(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
 
 
-def differentiable(
-    fake: Function, reference: Function, kernel_backward: Function, tensors: int, extras: int = 0
-) -> Callable[[Function], Function]:
-    """An op with a backward, for a function of `tensors` tensors, then its options, then the backend.
+def _layers(x: Tensor) -> list[Tensor]:
+    """`x` and the tensors inside it. Each transform wraps one, and hides whether that requires grad."""
+    inner = torch.func.debug_unwrap(x, recurse=False)
+    return [x] if inner is x else [x, *_layers(inner)]
 
-    The reference backend differentiates `reference(*tensors, *options)`. The others call
-    `kernel_backward(ctx, *output gradients, *tensors, *options)`, which returns the leading inputs' gradient(s).
-    An output that the loss does not use has the gradient None. The function's last `extras` outputs are for
-    `kernel_backward` alone, which gets them after the options.
+
+def _define(schema_of: Function, run: Function, fake: Function) -> Any:
+    """The op mhc_res_ops::name, with the signature of the function `_name`.
+
+    This does the work of torch.library.custom_op without its wrappers, which cost more than a small kernel takes.
     """
-    recorded_backward = once_differentiable(kernel_backward)
+    name, names = schema_of.__name__.removeprefix("_"), parameter_names(schema_of)
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.set_materialize_grads(False)
-        kept = output[-extras:] if extras else ()
-        ctx.mark_non_differentiable(*kept)
-        ctx.save_for_backward(*inputs[:tensors], *kept)
-        ctx.options, ctx.backend = inputs[tensors:-1], inputs[-1]
+    def fake_by_name(*arguments: Any) -> Any:
+        return fake(**dict(zip(names, arguments, strict=True)))
 
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, grads = ctx.saved_tensors, grads[: len(grads) - extras]
-        inputs = [*saved[:tensors], *ctx.options]
-        if all(grad is None for grad in grads):
-            results = []
-        elif takes_reference(ctx.backend, next(x for x in saved if x is not None).device):
-            results = _pull_back(reference, inputs, grads)
-        else:
-            run = recorded_backward if torch.is_grad_enabled() else kernel_backward
-            results = run(ctx, *grads, *inputs, *saved[tensors:])
-            results = [results] if isinstance(results, Tensor) else results
-        return tuple(
-            results[i] if wanted and i < len(results) else None for i, wanted in enumerate(ctx.needs_input_grad)
-        )
+    _library.define(name + torch.library.infer_schema(schema_of, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mhc_res_ops::{name}", fake_by_name, lib=_library)
+    return getattr(torch.ops.mhc_res_ops, name).default
 
-    def register(unchecked: Function) -> Function:
-        @functools.wraps(unchecked)
-        def function(*arguments: Any) -> Any:
-            first = arguments[0] if arguments[0] is not None else arguments[1]
-            if not (first.is_cuda or first.is_cpu or arguments[-1] == "reference"):
-                _check_npu_formats(unchecked, arguments[:tensors])
-            return unchecked(*arguments)
 
-        op = _define(function, fake)
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+def on_backend(definition: Definition) -> Function:
+    """The op as a function of plain tensors, without autograd."""
 
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            output = function(*arguments)
-            setup_context(ctx, arguments, output)
-            return output
+    def run(*arguments: Any) -> Any:
+        device, backend = arguments[0].device, arguments[-1]
+        if backend is not None:
+            extend_to_checkpoint()
+        if resolve(backend, device, definition.has_ascendc) == "reference":
+            output = definition.run_reference(definition.named(arguments))
+            # Autograd lets nobody change a view in place if an op returned it.
+            return output.detach() if isinstance(output, Tensor) else output
+        if npu_format.applies(device):
+            for name, x in zip(definition.tensors, arguments, strict=False):
+                npu_format.require_plain(definition.public_name(name), x)
+        return definition.kernel(*arguments)
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        recorded: Any = type(function.__name__.removeprefix("_"), (torch.autograd.Function,), methods)
+    return run
 
-        def call(*arguments: Any) -> Any:
+
+def register(definition: Definition) -> Function:
+    """Register the op. Returns the function to call with its checked arguments, in the order of its schema."""
+    tensors, run = len(definition.tensors), on_backend(definition)
+    op = _define(definition.kernel, run, definition.fake)
+
+    def without_autograd(*arguments: Any) -> Any:
+        with below_autograd():
+            return op(*arguments)
+
+    eager = derivatives.eager_node(definition, run)
+    dispatched = derivatives.dispatched_node(definition, op, without_autograd)
+
+    def is_left_to_pytorch(arguments: tuple[Any, ...]) -> bool:
+        """In forward mode PyTorch must see the reference's steps. Our nodes refuse tangents."""
+        return in_forward_mode() and takes_reference(arguments[-1], arguments[0].device)
+
+    def with_node(*arguments: Any) -> Any:
+        if is_left_to_pytorch(arguments):
+            return definition.run_reference(definition.named(arguments))
+        layers = [layer for x in arguments[:tensors] if x is not None for layer in _layers(x)]
+        return dispatched.apply(*definition.as_recorded(arguments) if _needs_node(layers) else arguments)
+
+    def with_autograd(*arguments: Any) -> Any:
+        differentiated = in_forward_mode() or _needs_node(arguments[:tensors])
+        return (with_node if differentiated else without_autograd)(*arguments)
+
+    # Compiled and exported programs call the op itself, so it must know all of this.
+    _library.impl(definition.name, with_autograd, "Autograd")
+    _library.impl(definition.name, with_node, BEFORE_TRANSFORMS)
+
+    def call(*arguments: Any) -> Any:
+        inputs = arguments[:tensors]
+        if is_plain_eager(inputs):
+            return eager.apply(*arguments) if _needs_node(inputs) else run(*arguments)
+        if any(dtensor.is_dtensor(x) for x in inputs):
+            return dtensor.on_shards(definition, call, definition.named(arguments))
+        if is_left_to_pytorch(arguments):
+            return definition.run_reference(definition.named(arguments))
+        return op(*arguments)
+
+    return call
+
+
+def _have_memory(tensors: Sequence[Tensor | None]) -> bool:
+    """The batched gradients of a vectorised Jacobian look plain, but only the dispatcher can take them apart."""
+    try:
+        for x in tensors:
+            if x is not None:
+                x.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def backward_op(fake: Function) -> Callable[[Function], Callable[[Mapping[str, Any]], Any]]:
+    """Register a function that launches an op's backward kernels. Its tensors come first, and `fake` gets names.
+
+    The result takes a mapping, and picks the function's arguments from it. Those that it lacks are None.
+    """
+
+    def decorate(function: Function) -> Callable[[Mapping[str, Any]], Any]:
+        names, tensors = parameter_names(function), len(tensor_names(function))
+
+        def run(*arguments: Any) -> Any:
+            for x in arguments:
+                if x is not None:
+                    break
+            return function(*map(npu_format.as_plain, arguments) if npu_format.applies(x.device) else arguments)
+
+        op = _define(function, run, fake)
+        torch.library.register_autograd(op, derivatives.refuse_second_derivative, lib=_library)
+
+        def call(named: Mapping[str, Any]) -> Any:
+            arguments = tuple(map(named.get, names))
             inputs = arguments[:tensors]
-            if not is_plain_eager(inputs):
-                return op(*arguments)
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-                return recorded.apply(*arguments)
-            return function(*arguments)
+            return (run if is_plain_eager(inputs) and _have_memory(inputs) else op)(*arguments)
 
         return call
 
-    return register
+    return decorate

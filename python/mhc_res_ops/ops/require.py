@@ -1,12 +1,12 @@
 """Argument checks. Each error names the argument, what it got and what is allowed."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN_NPU_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND, NCDHW
 _INTS = (int, torch.SymInt)
 _NUMBERS = (float, int, torch.SymFloat)
 
@@ -45,11 +45,19 @@ def integer(name: str, value: object, least: int, most: int) -> None:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
-def number(name: str, value: object, least: float = 0.0) -> None:
+def number(name: str, value: Any, least: float = 0.0) -> float:
+    """Returns `value`, for the caller to use in its place: under torch.compile it is then a constant.
+
+    A kernel's plan holds its floats anyway, and Dynamo fails on a symbolic float that two checkpoints share.
+    """
     if type(value) is bool or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    if torch.compiler.is_dynamo_compiling():
+        constant: Any = torch.fx.experimental.symbolic_shapes.guard_scalar
+        value, least = constant(value), constant(least)
     if not least <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least {least}, got {value}")
+    return value
 
 
 def choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
@@ -57,11 +65,9 @@ def choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {allowed}, got {value!r}")
 
 
-def plain_format(name: str, value: Tensor) -> None:
-    """torch_npu can store a tensor in a blocked format, such as FRACTAL_NZ, which its strides do not describe."""
-    stored = torch.ops.npu.get_npu_format(value)
-    if stored not in _PLAIN_NPU_FORMATS:
-        raise ValueError(
-            f"{name} must be stored in the ND format, got NPU format {stored}; "
-            f"convert it with torch_npu.npu_format_cast({name}, 2)"
+def kept_by_kernels(kept: Tensor) -> None:
+    """`kept` is from the kernels' forward. The reference leaves it empty, and a backward kernel would read past it."""
+    if not kept.shape[-1]:
+        raise RuntimeError(
+            "a checkpoint ran its forward again on another backend; call backward() outside `with mhc_res_ops.backend`"
         )

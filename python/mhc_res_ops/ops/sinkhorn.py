@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import reference
-from ..backends import resolve
 from ..override import requested
 from . import require
-from .library import differentiable, operator
+from .definition import Definition
+from .library import backward_op, register
 
 MAX_ITERS = 1000
 MAX_KERNEL_SIDE = 256
@@ -25,24 +25,33 @@ def sinkhorn(log_alpha: Tensor, iters: int = 20) -> Tensor:
         raise require.wrong_shape("log_alpha", log_alpha, "[..., M, N]")
     rows, columns = log_alpha.shape[-2:]
     fits = 0 < rows <= MAX_KERNEL_SIDE and 0 < columns <= MAX_KERNEL_SIDE
-    return _sinkhorn(log_alpha, iters, requested() if fits else "reference")
+    return _call(log_alpha, iters, requested() if fits else "reference")
 
 
-def _empty_like(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def _fake(log_alpha: Tensor, **_: Any) -> Tensor:
+    return log_alpha.new_empty(log_alpha.shape)
 
 
-@operator(fake=_empty_like, tensors=2)
-def _sinkhorn_backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
-    import mhc_res_ops.kernels.sinkhorn as kernels
-
-    return kernels.backward(grad, log_alpha, iters)
-
-
-@differentiable(_empty_like, reference.sinkhorn, lambda ctx, *arguments: _sinkhorn_backward(*arguments), tensors=1)
 def _sinkhorn(log_alpha: Tensor, iters: int, backend: str | None) -> Tensor:
-    if resolve(backend, log_alpha.device) == "reference":
-        return reference.sinkhorn(log_alpha, iters)
     import mhc_res_ops.kernels.sinkhorn as kernels
 
     return kernels.forward(log_alpha, iters)
+
+
+@backward_op(_fake)
+def _sinkhorn_backward(grad_alpha: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
+    import mhc_res_ops.kernels.sinkhorn as kernels
+
+    return kernels.backward(grad_alpha, log_alpha, iters)
+
+
+_call = register(
+    Definition(
+        kernel=_sinkhorn,
+        reference=reference.sinkhorn,
+        fake=_fake,
+        gradients=lambda named: {"log_alpha": _sinkhorn_backward(named)},
+        outputs=("alpha",),
+        item_dims={"log_alpha": 2},
+    )
+)

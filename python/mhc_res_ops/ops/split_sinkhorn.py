@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import resolve
 from ..override import requested
 from . import require
-from .library import differentiable, operator
+from .definition import Definition
+from .library import backward_op, register
 
 MAX_STREAMS = 8
 MAX_ITERS = 100
 CONVENTIONS = ("deepseek", "mindspeed")
+SCALES = 3  # one each for pre, post and comb
 
 
 def hc_split_sinkhorn(
@@ -34,36 +35,47 @@ def hc_split_sinkhorn(
     """
     require.tensor("mixes", mixes)
     require.integer("hc_mult", hc_mult, 1, MAX_STREAMS)
-    check_options(sinkhorn_iters, eps, convention)
+    check_sinkhorn(sinkhorn_iters, convention)
+    eps = require.number("eps", eps)
     width = (2 + hc_mult) * hc_mult
     if mixes.shape[-1:] != (width,):
         raise require.wrong_shape("mixes", mixes, f"[..., {width}] with hc_mult = {hc_mult}")
-    require.shaped("hc_scale", hc_scale, (3,), mixes)
+    require.shaped("hc_scale", hc_scale, (SCALES,), mixes)
     require.shaped("hc_base", hc_base, (width,), mixes)
-    return _hc_split_sinkhorn(mixes, hc_scale, hc_base, hc_mult, sinkhorn_iters, eps, convention, requested())
+    return _call(mixes, hc_scale, hc_base, hc_mult, sinkhorn_iters, eps, convention, requested())
 
 
-def check_options(sinkhorn_iters: int, eps: float, convention: str) -> None:
+def check_sinkhorn(sinkhorn_iters: int, convention: str) -> None:
     require.integer("sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERS)
-    require.number("eps", eps)
     require.choice("convention", convention, CONVENTIONS)
 
 
-def _reference(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return reference.hc_split_sinkhorn(*arguments[:-1], convention=arguments[-1])
+def _reference(
+    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, convention: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    return reference.hc_split_sinkhorn(mixes, scale, base, n, iters, eps, convention=convention)
 
 
-def _empty_outputs(mixes: Tensor, scale: Tensor, base: Tensor, n: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_outputs(mixes: Tensor, n: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
     gate = (*mixes.shape[:-1], n)
     return mixes.new_empty(gate), mixes.new_empty(gate), mixes.new_empty((*gate, n))
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    mixes = arguments[3]
-    return mixes.new_empty(mixes.shape), mixes.new_empty(mixes.shape[-1] + 3, dtype=torch.float32)
+def _hc_split_sinkhorn(
+    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, convention: str, backend: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    import mhc_res_ops.kernels.split_sinkhorn as kernels
+
+    outputs = _empty_outputs(mixes, n)
+    kernels.forward(mixes, scale, base, outputs, (n, iters, eps, convention == "deepseek"))
+    return outputs
 
 
-@operator(fake=_fake_backward, tensors=6)
+def _fake_backward(mixes: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    return mixes.new_empty(mixes.shape), mixes.new_empty(mixes.shape[-1] + SCALES, dtype=torch.float32)
+
+
+@backward_op(_fake_backward)
 def _hc_split_sinkhorn_backward(
     grad_pre: Tensor | None,
     grad_post: Tensor | None,
@@ -76,26 +88,27 @@ def _hc_split_sinkhorn_backward(
     eps: float,
     convention: str,
 ) -> tuple[Tensor, Tensor]:
+    """The gradient of `mixes`; and those of `base`, then `scale`, in one tensor."""
     import mhc_res_ops.kernels.split_sinkhorn as kernels
 
     grads = grad_pre, grad_post, grad_comb
     return kernels.backward(mixes, scale, base, grads, (n, iters, eps, convention == "deepseek"))
 
 
-def _backward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-    grad_mixes, parameters = _hc_split_sinkhorn_backward(*arguments)
-    grad_base, grad_scale = parameters.split_with_sizes((parameters.shape[0] - 3, 3))
-    return grad_mixes, grad_scale, grad_base
+def _gradients(named: dict[str, Any]) -> dict[str, Tensor]:
+    grad_mixes, of_parameters = _hc_split_sinkhorn_backward(named)
+    grad_base, grad_scale = of_parameters.split_with_sizes((of_parameters.shape[0] - SCALES, SCALES))
+    return {"mixes": grad_mixes, "scale": grad_scale, "base": grad_base}
 
 
-@differentiable(_empty_outputs, _reference, _backward, tensors=3)
-def _hc_split_sinkhorn(
-    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, convention: str, backend: str | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if resolve(backend, mixes.device) == "reference":
-        return _reference(mixes, scale, base, n, iters, eps, convention)
-    import mhc_res_ops.kernels.split_sinkhorn as kernels
-
-    outputs = _empty_outputs(mixes, scale, base, n)
-    kernels.forward(mixes, scale, base, outputs, (n, iters, eps, convention == "deepseek"))
-    return outputs
+_call = register(
+    Definition(
+        kernel=_hc_split_sinkhorn,
+        reference=_reference,
+        fake=_empty_outputs,
+        gradients=_gradients,
+        outputs=("pre", "post", "comb"),
+        item_dims={"mixes": 1},
+        public_names={"scale": "hc_scale", "base": "hc_base"},
+    )
+)

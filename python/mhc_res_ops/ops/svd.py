@@ -1,16 +1,15 @@
 """Batched singular value decomposition."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import resolve, takes_reference
+from ..backends import takes_reference
 from ..kernels import SVD_MAX_SIDE
 from ..override import requested
 from . import require
-from .library import differentiable, operator
+from .definition import Definition
+from .library import backward_op, register
 
 
 def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -22,13 +21,15 @@ def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     side, backend = _check(x)
     if rank is not None:
         require.integer("rank", rank, 1, side)
-    return _svd(x, side if rank is None else rank, _needs_grad(x), backend)[:3]
+    u, s, vh, *_ = _call(x, side if rank is None else rank, False, backend)
+    return u, s, vh
 
 
 def svdvals(x: Tensor) -> Tensor:
     """S of `svd`, without the work on the vectors."""
     _, backend = _check(x)
-    return _svd(x, None, _needs_grad(x), backend)[1]
+    _, s, *_ = _call(x, None, False, backend)
+    return s
 
 
 def _check(x: Tensor) -> tuple[int, str | None]:
@@ -40,67 +41,80 @@ def _check(x: Tensor) -> tuple[int, str | None]:
     return side, requested() if 0 < side <= SVD_MAX_SIDE else "reference"
 
 
-def _needs_grad(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and x.requires_grad
-
-
 def _shapes(x: Tensor, rank: int | None) -> tuple[tuple[int, ...], ...]:
     """Of U, S and Vh. Without a `rank` there are all values and no vectors."""
     *batch, m, n = x.shape
     return (*batch, m, rank or 0), (*batch, rank or min(m, n)), (*batch, rank or 0, n)
 
 
-def _kept(x: Tensor, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_whole(x: Tensor, keep: bool) -> list[Tensor]:
     """Room for the whole of U, S and Vh in float32, if the kernels' backward will need them."""
-    shapes = _shapes(x, min(x.shape[-2:])) if keep else ((0,),) * 3
-    u, s, vh = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
-    return u, s, vh
+    shapes = _shapes(x, min(x.shape[-2:])) if keep else ((*x.shape[:-2], 0),) * 3
+    return [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 
-def _empty_outputs(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, ...]:
-    return *map(x.new_empty, _shapes(x, rank)), *_kept(x, keep and not takes_reference(backend, x.device))
+def _fake(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, ...]:
+    return *map(x.new_empty, _shapes(x, rank)), *_empty_whole(x, keep and not takes_reference(backend, x.device))
 
 
-def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, ...]:
     if rank is not None:
-        return reference.svd(x, rank=rank)
-    u, _, vh = _shapes(x, None)
-    return x.new_empty(u), reference.svdvals(x), x.new_empty(vh)
+        return *reference.svd_factors(x, rank, lift=keep), *_empty_whole(x, keep=False)
+    u_shape, _, vh_shape = _shapes(x, None)
+    return x.new_empty(u_shape), reference.svdvals(x), x.new_empty(vh_shape), *_empty_whole(x, keep=False)
 
 
-@operator(fake=lambda grad_u, grad_s, grad_vh, x, *_: x.new_empty(x.shape), tensors=7)
+def _svd(
+    x: Tensor, rank: int | None, keep: bool, backend: str | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The leading factors; then, with `keep`, the whole ones. Only a call that autograd records has `keep`."""
+    import mhc_res_ops.kernels.svd as kernels
+
+    u, s, vh = map(x.new_empty, _shapes(x, rank))
+    whole_u, whole_s, whole_vh = _empty_whole(x, keep)
+    if not keep:
+        kernels.decompose(x, u, s, vh)
+        return u, s, vh, whole_u, whole_s, whole_vh
+    kernels.decompose(x, whole_u, whole_s, whole_vh)
+    if rank is None:
+        s.copy_(whole_s)
+    else:
+        import mhc_res_ops.kernels.svd_backward as gradient_kernels
+
+        gradient_kernels.lift(whole_s, s)
+        for result, whole in (u, whole_u), (vh, whole_vh):
+            result.copy_(whole.as_strided(result.shape, whole.stride()))
+    return u, s, vh, whole_u, whole_s, whole_vh
+
+
+@backward_op(fake=lambda x, **_: x.new_empty(x.shape))
 def _svd_backward(
     grad_u: Tensor | None,
     grad_s: Tensor | None,
     grad_vh: Tensor | None,
     x: Tensor,
-    u: Tensor,
-    s: Tensor,
-    vh: Tensor,
+    whole_u: Tensor,
+    whole_s: Tensor,
+    whole_vh: Tensor,
     rank: int | None,
 ) -> Tensor:
     import mhc_res_ops.kernels.svd_backward as kernels
 
+    require.kept_by_kernels(whole_s)
     grads = (grad_u, grad_s, grad_vh) if rank else (None, grad_s, None)
-    return kernels.backward(grads, [u, s, vh], rank or s.shape[-1], x.dtype)
+    factors = [factor.contiguous() for factor in (whole_u, whole_s, whole_vh)]  # `vmap` may have expanded them
+    return kernels.backward(grads, factors, rank or whole_s.shape[-1], x.dtype)
 
 
-def _backward(ctx: Any, *arguments: Any) -> Tensor:
-    *grads, x, rank, _, u, s, vh = arguments
-    return _svd_backward(*grads, x, u, s, vh, rank)
-
-
-@differentiable(_empty_outputs, _reference, _backward, tensors=1, extras=3)
-def _svd(
-    x: Tensor, rank: int | None, keep: bool, backend: str | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    if resolve(backend, x.device) == "reference":
-        return *_reference(x, rank, keep), *_kept(x, False)
-    import mhc_res_ops.kernels.svd as kernels
-
-    outputs: Any = _empty_outputs(x, rank, keep, backend)
-    kernels.decompose(x, *outputs[3:] if keep else outputs[:3])
-    if keep:
-        for result, factor in zip(outputs[:3], outputs[3:], strict=True):
-            result.copy_(factor.as_strided(result.shape, factor.stride()))
-    return outputs
+_call = register(
+    Definition(
+        kernel=_svd,
+        reference=_reference,
+        fake=_fake,
+        gradients=lambda named: {"x": _svd_backward(named)},
+        outputs=("u", "s", "vh"),
+        item_dims={"x": 2},
+        kept=("whole_u", "whole_s", "whole_vh"),
+        when_recorded={"keep": True},
+    )
+)

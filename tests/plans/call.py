@@ -9,7 +9,7 @@ import torch
 from mhc_res_ops import reference
 from mhc_res_ops.cli.compare import as_tuple, is_floating, placed
 from mhc_res_ops.cli.entries import ENTRIES
-from mhc_res_ops.sharding import hc_pre_through
+from mhc_res_ops.ops.layer import hc_pre_through
 
 THROUGH = "hc_pre_through"  # what a patched model calls in the place of hc_pre
 _THROUGH_OPTIONS = {"sinkhorn_iters": 20, "eps": 1e-6, "rms_eps": 1e-6, "norm_eps": 1e-6}

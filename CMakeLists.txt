@@ -43,7 +43,7 @@ set_target_properties(_ascendc PROPERTIES
   UNITY_BUILD ON # nearly all the build time goes on parsing torch's headers
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH "$ORIGIN;${TORCH}/lib;${TORCH_NPU}/lib")
-target_compile_definitions(_ascendc PRIVATE _GLIBCXX_USE_CXX11_ABI=${CXX11_ABI})
+target_compile_definitions(_ascendc PRIVATE _GLIBCXX_USE_CXX11_ABI=${CXX11_ABI} NPU_ARCH="${NPU_ARCH}")
 target_compile_options(_ascendc PRIVATE -O2 -Wall -Wextra)
 target_include_directories(_ascendc PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_ascendc SYSTEM PRIVATE
@@ -51,5 +51,5 @@ target_include_directories(_ascendc SYSTEM PRIVATE
   "${TORCH}/include/torch/csrc/api/include"
   "${TORCH_NPU}/include"
   "${TORCH_NPU}/include/third_party/acl/inc")
-target_link_directories(_ascendc PRIVATE "${TORCH}/lib" "${TORCH_NPU}/lib")
-target_link_libraries(_ascendc PRIVATE mhc_res_kernel c10 torch_cpu torch_python torch_npu)
+target_link_directories(_ascendc PRIVATE "${TORCH}/lib" "${TORCH_NPU}/lib" "${CANN}/lib64")
+target_link_libraries(_ascendc PRIVATE mhc_res_kernel c10 torch_cpu torch_python torch_npu ascendcl)

@@ -1,6 +1,7 @@
 #include "op_host/enqueue.h"
 
 #include <ATen/ops/empty.h>
+#include <acl/acl_rt.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 #include <torch_npu/csrc/framework/OpCommand.h>
@@ -32,8 +33,11 @@ at::Tensor Enqueue(const at::Tensor& x, const at::Tensor& h_res) {
   // work queued later on the same stream, and leaves the cache only once the queue has drained.
   const aclrtStream stream = c10_npu::getCurrentNPUStream().stream(false);
   at_npu::native::OpCommand::RunOpApi("mhc_res", [call, stream] {
+    // A launch returns nothing. The runtime keeps this thread's last error until it is read, so the first read drops
+    // any that is not ours. torch_npu raises the one that the task returns.
+    aclrtGetLastError(ACL_RT_THREAD_LEVEL);
     Launch(call, stream);
-    return 0;
+    return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
   });
   return out;
 }

@@ -12,37 +12,64 @@ from support import on_device, python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 NPU = mock.Mock(type="npu")  # torch knows this device type only once torch_npu is loaded
+A2 = "dav-2201"
 
 
-def resolve(name, device, triton, *, has_ascendc=False, built=False):
+def resolve(name, device, triton, *, has_ascendc=False, built=None, version=(3, 6), chip="Ascend910B2"):
+    """`built` is the architecture of the AscendC extension, if there is one."""
     with (
         mock.patch.object(backends, "installed_triton", lambda: triton),
-        mock.patch("importlib.util.find_spec", lambda _: built),
+        mock.patch.object(backends, "_triton_version", lambda: version),
+        mock.patch.object(backends, "chip_name", lambda _: chip),
+        mock.patch.dict("sys.modules", {"mhc_res_ops._ascendc": built and mock.Mock(architecture=built, __spec__=1)}),
     ):
         return backends.resolve.__wrapped__(name, device, has_ascendc)
 
 
 def test_the_device_decides():
     assert resolve(None, CPU, None) == "reference"
-    assert resolve(None, CUDA, "cuda", has_ascendc=True, built=True) == "triton"
-    assert resolve(None, NPU, None, has_ascendc=True, built=True) == "ascendc"
+    assert resolve(None, CUDA, "cuda", has_ascendc=True, built=A2) == "triton"
+    assert resolve(None, NPU, None, has_ascendc=True, built=A2) == "ascendc"
     assert resolve(None, NPU, "npu", has_ascendc=True) == "triton"
-    assert resolve(None, NPU, "npu", built=True) == "triton"
+    assert resolve(None, NPU, "npu", built=A2) == "triton"
 
 
 def test_a_request_overrides_the_device():
     assert resolve("reference", CUDA, None) == "reference"
-    assert resolve("triton", NPU, "npu", has_ascendc=True, built=True) == "triton"
-    assert resolve("ascendc", NPU, "npu", built=True) == "triton"
+    assert resolve("triton", NPU, "npu", has_ascendc=True, built=A2) == "triton"
+    assert resolve("ascendc", NPU, "npu", built=A2) == "triton"
 
 
 @pytest.mark.parametrize(
-    ("device", "triton", "command"),
-    [(CUDA, None, "triton`"), (CUDA, "npu", "triton`"), (NPU, None, "triton-ascend`"), (NPU, "cuda", "triton-ascend`")],
+    ("device", "triton", "version", "found", "needed"),
+    [
+        (CUDA, None, (), "no Triton", "triton"),
+        (CUDA, "npu", (3, 6), "triton-ascend 3.6", "triton"),
+        (CUDA, "cuda", (3, 4), "triton 3.4", "triton"),
+        (NPU, None, (), "no Triton", "triton-ascend"),
+        (NPU, "cuda", (3, 6), "triton 3.6", "triton-ascend"),
+        (NPU, "npu", (3, 2), "triton-ascend 3.2", "triton-ascend"),
+    ],
 )
-def test_missing_triton_names_the_install_command(device, triton, command):
-    with pytest.raises(RuntimeError, match="pip install " + command):
-        resolve(None, device, triton)
+def test_an_unusable_triton_names_the_install_command_and_the_reference(device, triton, version, found, needed):
+    with pytest.raises(RuntimeError, match=f"{found} is installed: .* install '{needed}>=3.6'`.*BACKEND=reference"):
+        resolve(None, device, triton, version=version)
+
+
+def test_mhc_res_does_without_triton_only_with_the_extension():
+    assert resolve(None, NPU, "npu", version=(3, 2), has_ascendc=True, built=A2) == "ascendc"
+    with pytest.raises(RuntimeError, match=r"bash build\.sh.* triton-ascend 3.2 is installed"):
+        resolve(None, NPU, "npu", version=(3, 2), has_ascendc=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "chip"), [(NPU, "Ascend310P3"), (NPU, "Ascend910B"), (NPU, "Ascend960"), (CUDA, "AMD Instinct MI300X")]
+)
+def test_an_unknown_chip_is_refused_by_name(device, chip):
+    with mock.patch("torch.version.hip", "7.0"):
+        assert resolve("reference", device, device.type, chip=chip) == "reference"
+        with pytest.raises(RuntimeError, match=f"no kernels for {chip}:.*BACKEND=reference"):
+            resolve(None, device, device.type, has_ascendc=True, built=A2, chip=chip)
 
 
 def test_impossible_requests_raise():

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
+from . import ascend_chips
 from .override import NAMES, VARIABLE
 
-_OLDEST = {"cuda": (3, 5), "npu": (3, 6)}  # Triton; torch 2.9 brings 3.5, and triton-ascend 3.2 has no tuples
-_INSTALL = {
-    "cuda": "pip uninstall -y triton-ascend && pip install triton",
-    "npu": "pip uninstall -y triton && pip install triton-ascend",
-    "cpu": "pip install triton",
-}
+_OLDEST_TRITON = (3, 6)  # triton-ascend 3.2, which many Ascend images hold, has no tuples
+_PACKAGES = {"cuda": "triton", "npu": "triton-ascend", "cpu": "triton"}
+_EXTENSION = "mhc_res_ops._ascendc"
+_BUILD = "source CANN's set_env.sh, then run `bash build.sh`"
+_REFERENCE = f"The reference backend runs anywhere, more slowly: set {VARIABLE}=reference."
 
 
 def takes_reference(name: str | None, device: torch.device) -> bool:
@@ -38,25 +38,58 @@ def installed_triton() -> str | None:
 
 
 @functools.cache
-def triton_version() -> tuple[int, ...]:
+def _triton_version() -> tuple[int, ...]:
     """The major and minor version in Triton's folder, which several packages write to; empty without one."""
     folder = _triton_folder()
     found = folder and re.search(r"__version__ = .(\d+)\.(\d+)", (folder / "__init__.py").read_text())
     return tuple(map(int, found.groups())) if found else ()
 
 
-def triton_serves(device: torch.device) -> bool:
-    """Whether the installed Triton can run our kernels on `device`. On a CPU, that takes its interpreter."""
-    kind = installed_triton()
-    if kind is None or triton_version() < _OLDEST[kind]:
-        return False
-    return interpreted() if device.type == "cpu" else device.type == kind
-
-
 @functools.cache
 def interpreted() -> bool:
     """Whether Triton runs kernels in its interpreter, as TRITON_INTERPRET=1 asks."""
     return importlib.import_module("triton").knobs.runtime.interpret
+
+
+def triton_problem(kind: str) -> str | None:
+    """Why the installed Triton cannot serve this kind of device, and what to do about it; None if it can."""
+    installed = installed_triton()
+    if installed and kind in ("cpu", installed) and _triton_version() >= _OLDEST_TRITON:
+        return None
+    found = f"{_PACKAGES[installed]} {'.'.join(map(str, _triton_version()))}" if installed else "no Triton"
+    needed = f"{_PACKAGES[kind]}>={'.'.join(map(str, _OLDEST_TRITON))}"
+    return (
+        f"the kernels for {kind} tensors need {needed}, and {found} is installed: "
+        f"run `pip uninstall -y triton triton-ascend && pip install '{needed}'`. {_REFERENCE}"
+    )
+
+
+def triton_serves(device: torch.device) -> bool:
+    """Whether the installed Triton can run our kernels on `device`. On a CPU, that takes its interpreter."""
+    kind = device.type
+    return kind in _PACKAGES and triton_problem(kind) is None and (kind != "cpu" or interpreted())
+
+
+def chip_name(device: torch.device) -> str:
+    """The name that the driver gives an NPU or a GPU."""
+    return torch.get_device_module(device).get_device_name(device)
+
+
+def _require_known_chip(device: torch.device) -> None:
+    # ROCm's torch calls its devices "cuda" too, but the kernels for those hold NVIDIA's assembly.
+    if (device.type == "cuda" and torch.version.hip) or (
+        device.type == "npu" and ascend_chips.architecture(chip_name(device)) is None
+    ):
+        raise RuntimeError(
+            f"there are no kernels for {chip_name(device)}: they are for NVIDIA GPUs and for Ascend "
+            f"{ascend_chips.FAMILIES}. {_REFERENCE}"
+        )
+
+
+def _require_extension_for(device: torch.device) -> None:
+    built_for, chip = importlib.import_module(_EXTENSION).architecture, chip_name(device)
+    if built_for != (needed := ascend_chips.architecture(chip)):
+        raise RuntimeError(f"the AscendC extension is built for {built_for}, but {chip} needs {needed}: {_BUILD}")
 
 
 @functools.cache
@@ -67,17 +100,21 @@ def resolve(name: str | None, device: torch.device, has_ascendc: bool = False) -
         raise ValueError(f"{VARIABLE} must be one of {NAMES}, got {name!r}")
     if takes_reference(name, device):
         return "reference"
-    if kind not in _INSTALL:
+    if kind not in _PACKAGES:
         raise ValueError(f"tensors must be on an npu, cuda or cpu device, got {device}; backend 'reference' takes any")
     if name == "ascendc" and kind != "npu":
         raise ValueError(f"backend 'ascendc' needs tensors on an npu device, got {device}")
+    _require_known_chip(device)
+    problem = triton_problem(kind)
     if has_ascendc and kind == "npu" and name != "triton":
-        if importlib.util.find_spec("mhc_res_ops._ascendc"):
+        if importlib.util.find_spec(_EXTENSION):
+            _require_extension_for(device)
             return "ascendc"
-        if name == "ascendc":
-            raise RuntimeError("the AscendC extension is not built: source CANN's set_env.sh, then run `bash build.sh`")
-    if installed_triton() is None or kind not in ("cpu", installed_triton()):
-        raise RuntimeError(f"the Triton for {kind} tensors is not installed: run `{_INSTALL[kind]}`")
+        if name == "ascendc" or problem:
+            also = f". Without it, {problem}" if problem else ""
+            raise RuntimeError(f"the AscendC extension is not built: {_BUILD}{also}")
+    if problem:
+        raise RuntimeError(problem)
     if kind == "cpu" and not interpreted():
         raise ValueError("backend 'triton' takes cpu tensors only if the process starts with TRITON_INTERPRET=1")
     return "triton"

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_device_index
+
+from .private import bare_allocator, dispatch_modes
 
 Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
 
@@ -19,13 +22,8 @@ def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Buffer:
 
 def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:
     """Uninitialised tensors on the device of `beside`, and None for None."""
-    if (
-        beside.is_cuda
-        and beside.get_device() == torch._C._cuda_getDevice()
-        and not torch._C._len_torch_dispatch_stack()
-    ):
-        guards: Any = torch._C._dynamo.guards
-        create = guards._empty_strided_cuda  # what Inductor's code calls; it takes half the time
+    index = beside.get_device()
+    if index >= 0 and index == current_device_index() and not dispatch_modes() and (create := bare_allocator()):
         return [each and create(*each) for each in buffers]
     return [each and beside.new_empty(each[0], dtype=each[2]) for each in buffers]
 

@@ -4,11 +4,19 @@ import functools
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
+from torch.accelerator import current_device_index
 
-from .chip import ASCEND, INTERPRETED, per_chip
+from .chip import ASCEND, per_chip
+from .private import Direct, direct, hooked
 
-_DIRECT = not (ASCEND or INTERPRETED)
+
+@functools.cache
+def _choose_ascend_driver() -> None:
+    """torch_npu's transfer_to_npu makes CUDA look available, and Triton refuses to choose between two drivers."""
+    if torch.cuda.is_available():
+        triton.runtime.driver.set_active(triton.backends.backends["ascend"].driver())
 
 
 class Launch:
@@ -17,7 +25,7 @@ class Launch:
         launch = Launch(scale_kernel, grid, tokens=tokens, WIDTH=64)
         launch(x=x, out=out)
 
-    On NVIDIA, Triton takes longer to find a compiled kernel than a small one takes to run. So a call that repeats an
+    Triton takes longer to find a compiled kernel than a small one takes to run. So a call that repeats an
     earlier one in dtypes and alignment goes straight to the kernel that Triton chose then.
     """
 
@@ -50,7 +58,7 @@ class Launch:
             self.options["launch_cooperative_grid"] = True
         if early:  # see handover.py
             self.options["launch_pdl"] = True
-        self.known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.known: dict[tuple[Any, ...], Direct | None] = {}
 
     def __call__(self, *positional: Tensor | None, **tensors: Tensor | None) -> None:
         """Run on the tensors' device and its current stream. A tensor that is not named is None."""
@@ -68,16 +76,20 @@ class Launch:
                 traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
                 last = x
         key = (index := last.get_device(), *traits)
-        if (found := self.known.get(key)) and index == torch._C._cuda_getDevice():
-            run, handles = found
-            run(self.grid, 1, 1, torch._C._cuda_getCurrentRawStream(index), *handles, *addresses.values(), *self.values)
-            return
+        if (found := self.known.get(key)) and index == current_device_index() and not hooked():
+            launcher, stream, handles = found
+            launcher(self.grid, 1, 1, stream(index), *handles, *addresses.values(), *self.values)
+        else:
+            self.known[key] = direct(self._through_triton(index, tensors))
+
+    def _through_triton(self, index: int, tensors: dict[str, Tensor | None]) -> Any:
+        """Triton's own launch, which compiles if need be. It returns the compiled kernel."""
         if unknown := tensors.keys() - self.absent:
             raise TypeError(f"{self.kernel.fn.__name__} has no tensor {', '.join(sorted(unknown))}")
+        if ASCEND:
+            _choose_ascend_driver()
         with torch.accelerator.device_index(index if index >= 0 else None):
-            compiled = self.kernel[(self.grid,)](*(self.absent | tensors).values(), *self.values, **self.options)
-        if _DIRECT and index >= 0:
-            self.known[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+            return self.kernel[(self.grid,)](*(self.absent | tensors).values(), *self.values, **self.options)
 
 
 # For functions that work out the launches for given sizes.

@@ -1,6 +1,7 @@
 """python -m mhc_res_ops"""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -8,15 +9,61 @@ import torch
 
 import mhc_res_ops
 from mhc_res_ops.__main__ import main
+from mhc_res_ops.cli.cases import Case
+from mhc_res_ops.cli.compare import errors
 from mhc_res_ops.cli.entries import ENTRIES
 from support import python
+
+CRASHES = """
+import os, sys, torch, mhc_res_ops
+from mhc_res_ops.__main__ import main
+
+def spoil_the_process(*arguments, sinkhorn=mhc_res_ops.sinkhorn):
+    if arguments[0].dtype != torch.float16:
+        return sinkhorn(*arguments)
+    del mhc_res_ops.sinkhorn, mhc_res_ops.hash_topk
+    raise RuntimeError("planted\\nfault")
+
+mhc_res_ops.sinkhorn = spoil_the_process
+mhc_res_ops.mhc_res = lambda x, h: os._exit(1) if len(h) == 16 else mhc_res_ops.mhc_res_einsum(x, h)
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 
 
 def test_check_passes_and_covers_every_op():
     done = python("-m", "mhc_res_ops", "check")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"torch {torch.__version__.partition('+')[0]}" in done.stdout
     assert all(re.search(rf"^{name} +(ascendc|triton|reference) .* ok$", done.stdout, re.M) for name in ENTRIES)
+    versions, _, counts = done.stdout.partition("Summary, for a bug report:\n")[2].splitlines()
+    assert f"torch {torch.__version__.partition('+')[0]}" in versions
+    assert counts == f"{sum(1 + len(entry.cases) for entry in ENTRIES.values())} passed, 0 failed"
+
+
+def test_check_carries_on_past_an_error_and_a_dead_process(tmp_path):
+    (tmp_path / "crashes.py").write_text(CRASHES)
+    ops = ["--op", "mhc_res", "--op", "sinkhorn", "--op", "hash_topk"]
+    done = python(tmp_path / "crashes.py", "check", "--device", "cpu", *ops)
+    assert done.returncode == 1
+    *_, counts, died, where_died, raised, where_raised = done.stdout.splitlines()
+    assert counts.endswith(" passed, 2 failed"), done.stdout
+    assert (died.split()[1], where_died) == ("BrokenProcessPool:", "  in mhc_res (16 streams)")
+    assert (raised, where_raised) == ("- RuntimeError: planted fault", "  in sinkhorn (float16)")
+
+
+def test_copies_give_the_same_function_and_show_a_fault_in_one():
+    entry, case = ENTRIES["hc_post_pre"], Case("", 67, torch.float32, norm=True, copies=4)
+
+    def worst(op):
+        arguments = case.arguments(entry.sample)
+        measured = errors(case.on_copies(op), case.bound(entry.reference), arguments, "cpu")
+        return max(error for group in measured for error, _ in group)
+
+    def spoil_a_token(f, *arguments, **options):
+        return entry.reference(f.index_fill(0, torch.tensor(200), 0), *arguments, **options)
+
+    assert worst(entry.reference) < 1e-5
+    assert worst(spoil_a_token) > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -29,9 +76,13 @@ def test_check_passes_and_covers_every_op():
     ids=["transposed", "gradient alone", "nan"],
 )
 def test_check_fails_on_a_planted_fault(fault, capsys):
-    with mock.patch("mhc_res_ops.mhc_res", fault), mock.patch("sys.argv", ["", "check", "--op", "mhc_res"]):
+    with (
+        mock.patch("mhc_res_ops.mhc_res", fault),
+        mock.patch("mhc_res_ops.cli.check._new_worker", ThreadPoolExecutor),  # a thread sees the fault
+        mock.patch("sys.argv", ["", "check", "--op", "mhc_res"]),
+    ):
         assert main() == 1
-    assert "FAILED" in capsys.readouterr().out
+    assert re.search(r"^- wrong results on \w+\n  in .*mhc_res \(float32: ", capsys.readouterr().out, re.M)
 
 
 def test_bench_prints_a_row_for_every_op(capsys):

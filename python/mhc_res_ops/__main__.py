@@ -20,11 +20,9 @@ def main() -> int:
     arguments = parser.parse_args()
     device = arguments.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     entries = [ENTRIES[name] for name in arguments.op or ENTRIES]
+    if arguments.command == "check":
+        return 0 if check(entries, device) else 1
     with torch.accelerator.device_index(device.index):
-        if arguments.command == "check":
-            # Autograd's own thread can still be cleaning up when Python exits, which aborts the process.
-            with torch.autograd.set_multithreading_enabled(False):
-                return 0 if check(entries, device) else 1
         bench(entries, device)
     return 0
 

@@ -1,52 +1,94 @@
 """The check command: every op, forward and backward, against a known answer and float64."""
 
-import importlib.metadata
-import platform
+import multiprocessing
+import traceback
+from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 
 import torch
 
-from ..ops.require import FLOATS
+from ..override import backend
+from .cases import Case
 from .compare import as_tuple, errors, placed, relative_error, rounding
-from .entries import Entry
+from .entries import ENTRIES, Entry
+from .machine import describe
 
-PACKAGES = ("mhc_res_ops", "torch", "torch_npu", "triton", "triton_ascend")
-TOKENS = 37
 KNOWN_ANSWER_TOLERANCE = 1e-5
+SUMMARY_WIDTH = 200  # characters of an error message, at most
 
 
-def print_setup(device: torch.device) -> None:
-    found = [d for name in PACKAGES for d in importlib.metadata.distributions(name=name)]
-    print(", ".join(dict.fromkeys([f"Python {platform.python_version()}", *(f"{d.name} {d.version}" for d in found)])))
-    name = platform.machine() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    print(f"device: {device} ({name})\n")
+def _known_answer(entry: Entry, device: torch.device) -> tuple[list[float], bool]:
+    arguments, index, answer = entry.known()
+    error = relative_error(as_tuple(entry.function(*placed(arguments, device)))[index], answer)
+    return [error], error <= KNOWN_ANSWER_TOLERANCE
 
 
-def _report(entry: Entry, device: torch.device, case: str, measured: Sequence[float], passed: bool) -> bool:
-    figures = "".join(f"{error:>11.1e}" for error in measured)
-    print(f"{entry.name:<19}{entry.backend(device):<11}{case:<14}{figures:<22}  {'ok' if passed else 'FAILED'}")
-    return passed
+def _against_float64(entry: Entry, case: Case, device: torch.device) -> tuple[list[float], bool]:
+    torch.default_generator.manual_seed(0)
+    # A CPU has no schedules for the copies to reach.
+    function = (case.bound if device.type == "cpu" else case.on_copies)(entry.function)
+    measured = errors(function, case.bound(entry.exact(case.dtype)), case.arguments(entry.sample), device)
+    passed = all(
+        error <= limit + rounding(dtype)
+        for group, limit in zip(measured, entry.tolerance, strict=True)
+        for error, dtype in group
+    )
+    return [max(error for error, _ in group) for group in measured], passed
+
+
+def measure(op: str, case: Case | None, device: torch.device, served_by: str) -> tuple[list[float], bool]:
+    """The worst errors of values and gradients, and whether all are within tolerance. No case is the known answer."""
+    # Autograd's own thread can still be cleaning up when Python exits, which aborts the process.
+    with (
+        backend(served_by),
+        torch.accelerator.device_index(device.index),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        return _against_float64(ENTRIES[op], case, device) if case else _known_answer(ENTRIES[op], device)
+
+
+def _new_worker() -> Executor:
+    """A process for the cases. A fault on the device spoils all later work of its process, and may end it."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _in_a_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:SUMMARY_WIDTH]}"
 
 
 def check(entries: Sequence[Entry], device: torch.device) -> bool:
-    """Print each op's relative errors, and return whether all are within its tolerance."""
-    print_setup(device)
-    print(f"{'op':<19}{'backend':<11}{'case':<14}{'values':>11}{'gradients':>11}")
-    results = []
+    """Print each op's relative errors and a summary, and return whether all are within tolerance."""
+    machine = describe(device)
+    print(f"{machine}\n\n{'op':<19}{'backend':<11}{'case':<19}{'values':>11}{'gradients':>11}")
+    passes = 0
+    failures: dict[str, list[str]] = defaultdict(list)  # what went wrong -> where
+    worker = _new_worker()
     for entry in entries:
-        arguments, index, answer = entry.known()
-        error = relative_error(as_tuple(entry.function(*placed(arguments, device)))[index], answer)
-        results.append(_report(entry, device, "known answer", [error], error <= KNOWN_ANSWER_TOLERANCE))
-        cases = [(str(dtype).removeprefix("torch."), dtype, {"tokens": TOKENS}) for dtype in FLOATS]
-        for case, dtype, sizes in cases + ([("large", torch.float32, entry.large)] if entry.large else []):
-            torch.manual_seed(0)
-            measured = errors(entry.function, entry.exact(dtype), entry.sample(dtype=dtype, **sizes), device)
-            passed = all(
-                error <= limit + rounding(result_dtype)
-                for group, limit in zip(measured, entry.tolerance, strict=True)
-                for error, result_dtype in group
-            )
-            worst = [max(error for error, _ in group) for group in measured]
-            results.append(_report(entry, device, case, worst, passed))
-    print(f"\n{results.count(True)} passed, {results.count(False)} failed")
-    return all(results)
+        try:
+            served_by = entry.backend(device)
+        except (RuntimeError, ValueError, ImportError) as error:
+            print(f"{entry.name:<19}{'none':<54}FAILED")
+            failures[str(error)].append(entry.name)
+            continue
+        for case in None, *entry.cases:
+            name = case.name if case else "known answer"
+            print(f"{entry.name:<19}{served_by:<11}{name:<19}", end="", flush=True)  # shows where a kernel hangs
+            try:
+                worst, passed = worker.submit(measure, entry.name, case, device, served_by).result()
+                problem = f"wrong results on {served_by}"
+            except Exception as error:
+                worst, passed, problem = [], False, _in_a_line(error)
+                if problem not in failures:
+                    traceback.print_exception(error)
+                worker.shutdown()
+                worker = _new_worker()
+            print(f"{''.join(f'{error:>11.1e}' for error in worst):<22}  {'ok' if passed else 'FAILED'}")
+            passes += passed
+            if not passed:
+                failures[problem].append(f"{entry.name} ({name}{f': {max(worst):.1e}' if worst else ''})")
+    worker.shutdown()
+    print(f"\nSummary, for a bug report:\n{machine}\n{passes} passed, {sum(map(len, failures.values()))} failed")
+    for problem, places in failures.items():
+        print(f"- {problem}\n  in {', '.join(places)}")
+    return not failures

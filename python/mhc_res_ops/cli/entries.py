@@ -12,6 +12,7 @@ import mhc_res_ops
 
 from ..backends import resolve
 from ..override import requested
+from .cases import EACH_DTYPE, SCHEDULES, Case
 
 Arguments = tuple[Any, ...]
 
@@ -42,6 +43,13 @@ class Entry:
     @property
     def reference(self) -> Callable[..., Any]:
         return getattr(mhc_res_ops.reference, self.name)
+
+    @property
+    def cases(self) -> list[Case]:
+        """What `check` tries, besides the known answer."""
+        sizes = dict(self.large or {})
+        large = [Case("large", sizes.pop("tokens"), torch.float32, sizes)] if sizes else []
+        return EACH_DTYPE + large + SCHEDULES.get(self.name, [])
 
     def exact(self, dtype: torch.dtype) -> Callable[..., Any]:
         """The function that samples of `dtype` are held to, once they are widened to float64."""
@@ -146,8 +154,13 @@ def _post_pre_rounding(dtype: torch.dtype) -> Callable[..., Any]:
     return post_pre
 
 
-def _svd_sample(tokens: int, dtype: torch.dtype, rows: int = 5, columns: int = 3) -> Arguments:
-    return (torch.randn(tokens, rows, columns).to(dtype),)
+def _svd_sample(tokens: int, dtype: torch.dtype, rows: int = 5, columns: int = 3, spaced: bool = False) -> Arguments:
+    """`spaced` spreads the singular values evenly. Close ones leave their vectors to the rounding errors."""
+    x = torch.randn(tokens, rows, columns)
+    if spaced:
+        u, s, vh = torch.linalg.svd(x, full_matrices=False)
+        x = u * torch.arange(s.shape[-1], 0, -1) @ vh
+    return (x.to(dtype),)
 
 
 def _svd_known(index: int) -> tuple[Arguments, int, Tensor]:

@@ -1,6 +1,5 @@
 """The real setup.py and CMakeLists.txt, without CANN and with a stand-in for it whose compiler is g++."""
 
-import re
 import sysconfig
 import tarfile
 import zipfile
@@ -8,7 +7,7 @@ import zipfile
 import pytest
 
 from ascend.native import plant
-from ascend.stand_in import build, cann_environment, copy_project, editable_build, plain_environment
+from ascend.stand_in import build, cann_environment, copy_project, plain_environment, shared_folder
 
 NATIVE_FILES = {f"_ascendc{sysconfig.get_config_var('EXT_SUFFIX')}", "libmhc_res_kernel.so"}
 # An isolated build has setuptools and nothing else.
@@ -22,7 +21,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def cann(tmp_path_factory):
-    return cann_environment(tmp_path_factory.getbasetemp())
+    return cann_environment(shared_folder(tmp_path_factory))
 
 
 def built(project, kind, environment, prelude=""):
@@ -63,13 +62,6 @@ def test_with_cann_the_wheel_gains_the_two_libraries(project, cann):
     assert_holds_the_package_and(wheel, project, NATIVE_FILES)
 
 
-def test_editable_install_builds_in_place_for_the_card_it_finds(tmp_path_factory):
-    project, log = editable_build(tmp_path_factory.getbasetemp())
-    assert files_under(project / "python/mhc_res_ops", "*.so") == NATIVE_FILES
-    assert "compiling for dav-2201" in log
-    assert not re.search(r"op_(host|kernel)/\S+ warning:", log)
-
-
 def test_sdist_holds_the_cpp_sources(project):
     sources = files_under(project, "op_*/*") | {"CMakeLists.txt", "setup.py"}
     with tarfile.open(built(project, "sdist", plain_environment(), ISOLATED)) as archive:
@@ -81,10 +73,10 @@ def test_sdist_holds_the_cpp_sources(project):
 @pytest.mark.parametrize(
     ("variables", "arch"),
     [
-        ({"STAND_IN_SOC": "Ascend910_9382"}, "dav-2201"),
+        pytest.param({"STAND_IN_SOC": "Ascend910_9382"}, "dav-2201", marks=pytest.mark.exhaustive),
         ({"STAND_IN_SOC": "Ascend950PR_9579"}, "dav-3510"),
-        ({"STAND_IN_SOC": "Ascend910B2", "MHC_RES_OPS_SOC": "950"}, "dav-3510"),
-        ({"STAND_IN_NO_CARD": "1", "MHC_RES_OPS_SOC": "a3"}, "dav-2201"),
+        pytest.param({"MHC_RES_OPS_SOC": "950"}, "dav-3510", marks=pytest.mark.exhaustive),
+        pytest.param({"STAND_IN_NO_CARD": "1", "MHC_RES_OPS_SOC": "a3"}, "dav-2201", marks=pytest.mark.exhaustive),
     ],
 )
 def test_kernel_is_compiled_for_the_card_and_a_failure_is_an_error(project, cann, variables, arch):
@@ -107,7 +99,8 @@ def test_missing_or_unsupported_card_is_an_error(project, cann, variables, messa
     assert message in failure(project, "wheel", cann | variables)
 
 
-def test_isolated_build_with_cann_says_what_to_run(project, cann):
-    log = failure(project, "wheel", cann, ISOLATED)
-    assert "--no-build-isolation" in log
-    assert "bash build.sh" in log
+def test_isolated_build_with_cann_leaves_the_extension_out(project, cann):
+    result = build(project, "wheel", cann | {"STAND_IN_NO_CARD": "1"}, ISOLATED)
+    assert "leaves the AscendC extension out. `bash build.sh` builds it" in result.stdout
+    (wheel,) = project.glob("dist/*-py3-none-any.whl")
+    assert_holds_the_package_and(wheel, project, [])

@@ -8,7 +8,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
+#include "graph.h"
 #include "model.h"
 
 namespace {
@@ -16,6 +18,8 @@ namespace {
 constexpr int32_t kDevices = 2;
 int32_t contexts[kDevices] = {0, 1}; // a context is the address of its device's number
 thread_local int32_t current_device = -1;
+thread_local aclError last_error = ACL_SUCCESS;
+std::atomic<aclError> launch_error = ACL_SUCCESS;
 
 std::mutex gate_mutex;
 std::condition_variable gate_moved;
@@ -48,11 +52,16 @@ aclError Answer(T* result, U value) {
 void host_model::OnGlobalRead(const void*, uint64_t) {}
 void host_model::OnGlobalWrite(const void*, uint64_t) {}
 
-void host_model::OnLaunch(void* stream) {
+void host_model::OnLaunch(void* stream, const std::function<void()>& work) {
+  if (launch_error != ACL_SUCCESS) {
+    last_error = launch_error;
+    return;
+  }
   ++launches.count;
   launches.device = current_device;
   launches.stream = reinterpret_cast<int64_t>(stream);
   launches.cores = 0;
+  RunOrCapture(stream, work);
 }
 
 void host_model::OnCoreDone(const CoreCounts&) { ++launches.cores; }
@@ -65,6 +74,7 @@ int64_t stand_in_launch_device() { return launches.device; }
 int64_t stand_in_launch_stream() { return launches.stream; }
 int64_t stand_in_launch_cores() { return launches.cores; }
 
+void stand_in_fail_launches(aclError error) { launch_error = error; }
 void stand_in_set_chip(uint32_t vector_cores, uint32_t ub_bytes) { host_model::chip = {vector_cores, ub_bytes}; }
 
 // While held, an asynchronous copy blocks the thread that hands it over: a producer as slow as a test needs.
@@ -111,6 +121,20 @@ aclError aclrtGetSysParamOpt(aclSysParamOpt, int64_t* value) { return Answer(val
 aclError aclrtQueryEventStatus(aclrtEvent, aclrtEventRecordedStatus* status) {
   return Answer(status, ACL_EVENT_RECORDED_STATUS_COMPLETE);
 }
+aclError aclGetDeviceCapability(uint32_t, aclDeviceInfo asked, int64_t* value) {
+  const int64_t vector_cores = host_model::chip.vector_cores, l2_bytes = 192 << 20;
+  const int64_t cores = asked == ACL_DEVICE_INFO_AI_CORE_NUM ? vector_cores / 2 : vector_cores;
+  return Answer(value, asked == ACL_DEVICE_INFO_L2_SIZE ? l2_bytes : cores);
+}
+aclError aclsysGetCANNVersion(aclCANNPackageName, aclCANNPackageVersion* package) {
+  std::strcpy(package->version, CANN_VERSION);
+  return ACL_SUCCESS;
+}
+aclError aclrtGetStreamResLimit(aclrtStream, aclrtDevResLimitType type, uint32_t* cores) {
+  return Answer(cores, host_model::chip.vector_cores / (type == ACL_RT_DEV_RES_CUBE_CORE ? 2 : 1));
+}
+aclError aclrtDeviceGetUuid(int32_t, aclrtUuid* uuid) { return Answer(uuid, aclrtUuid{}); }
+aclError aclrtGetLastError(aclrtLastErrLevel) { return std::exchange(last_error, ACL_SUCCESS); }
 const char* aclGetRecentErrMsg() { return ""; }
 
 aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy) { return Allocate(address, bytes); }

@@ -1,4 +1,4 @@
-"""Gradients that reach an op in FRACTAL_NZ. test_gradient_formats.py starts these tests on the stand-in.
+"""Gradients that reach an op in FRACTAL_NZ. test_on_stand_in.py starts these tests on the stand-in.
 
 The stand-in has none of CANN's built-in kernels, so the conversion is mocked: it hands back the plain twin of a blocked
 tensor, whose own memory holds no values.
@@ -46,11 +46,7 @@ def test_kernels_read_the_plain_gradients(name):
     entry, read = ENTRIES[name], set()
     arguments = [x.npu() if isinstance(x, torch.Tensor) else x for x in entry.sample(5, torch.float32)]
     arguments[0].requires_grad_()
-    with (
-        mhc_res_ops.backend("triton"),
-        mock.patch.object(Launch, "__call__", note),
-        mock.patch.object(torch.npu, "get_device_properties", lambda device: mock.Mock(vector_core_num=48)),
-    ):
+    with mhc_res_ops.backend("triton"), mock.patch.object(Launch, "__call__", note):
         outputs = [y for y in as_tuple(entry.function(*arguments)) if y.requires_grad]
         plain = [torch.empty_like(y) for y in outputs]
         with as_blocked(plain) as blocked:

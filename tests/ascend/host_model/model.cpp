@@ -367,14 +367,12 @@ void Convert(const Local& target, Type to, const Local& source, Type from, bool 
   }
 }
 
-void RunCores(uint32_t cores, void* stream, void (*body)(const void*), const void* context) {
-  Require(cores >= 1 && cores <= chip.vector_cores, "a launch needs from 1 to the chip's number of vector cores");
-  OnLaunch(stream);
+static void RunEachCore(uint32_t cores, const std::function<void()>& body) {
   for (uint32_t index = 0; index < cores; ++index) {
     Core state{};
     state.index = index;
     core = &state;
-    body(context);
+    body();
     for (const Buffer& buffer : state.buffers) {
       Require(buffer.state == State::kFree || buffer.state == State::kScratch, "a tensor is never freed");
     }
@@ -386,6 +384,11 @@ void RunCores(uint32_t cores, void* stream, void (*body)(const void*), const voi
     core = nullptr;
     OnCoreDone(state.counts);
   }
+}
+
+void RunCores(uint32_t cores, void* stream, std::function<void()> body) {
+  Require(cores >= 1 && cores <= chip.vector_cores, "a launch needs from 1 to the chip's number of vector cores");
+  OnLaunch(stream, [=] { RunEachCore(cores, body); });
 }
 
 } // namespace host_model

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace host_model {
 
@@ -54,16 +55,13 @@ void Multiply(const Local& target, const Local& source, float factor, int64_t co
 void Convert(const Local& target, Type to, const Local& source, Type from, bool rounds, int64_t count);
 float HalfToFloat(uint16_t bits);
 
-// Runs body(context) on each of `cores` cores in turn.
-void RunCores(uint32_t cores, void* stream, void (*body)(const void*), const void* context);
+// Hands `stream` the work of running `body` on each of `cores` cores in turn.
+void RunCores(uint32_t cores, void* stream, std::function<void()> body);
 
 // kernel<<<cores, 0, stream>>>(arguments) is spelt Chevrons(kernel, cores, 0, stream)(arguments) for g++.
 template <typename... Arguments>
 auto Chevrons(void (*kernel)(Arguments...), uint32_t cores, int, void* stream) {
-  return [=](Arguments... arguments) {
-    const auto call = [&] { kernel(arguments...); };
-    RunCores(cores, stream, [](const void* context) { (*static_cast<decltype(&call)>(context))(); }, &call);
-  };
+  return [=](Arguments... arguments) { RunCores(cores, stream, [=] { kernel(arguments...); }); };
 }
 
 struct CoreCounts {
@@ -79,7 +77,7 @@ struct CoreCounts {
 // The program around the model defines these four. The first two see each range of global memory before it is used.
 void OnGlobalRead(const void* address, uint64_t bytes);
 void OnGlobalWrite(const void* address, uint64_t bytes);
-void OnLaunch(void* stream);
+void OnLaunch(void* stream, const std::function<void()>& work);
 void OnCoreDone(const CoreCounts& counts);
 
 void Require(bool holds, const char* rule);

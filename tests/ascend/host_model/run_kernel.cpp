@@ -79,7 +79,7 @@ void host_model::OnGlobalWrite(const void* address, uint64_t bytes) {
   Require(out.Visit(address, bytes), "part of out is written twice");
 }
 
-void host_model::OnLaunch(void*) {}
+void host_model::OnLaunch(void*, const std::function<void()>& work) { work(); }
 
 void host_model::OnCoreDone(const CoreCounts& counts) { cores.push_back(counts); }
 

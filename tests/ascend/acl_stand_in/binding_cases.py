@@ -1,29 +1,21 @@
-"""Tests that need torch_npu running on the stand-in. test_binding.py starts them in a process set up for it.
+"""Tests that need torch_npu running on the stand-in. test_on_stand_in.py starts them in a process set up for it.
 
 The stand-in has none of CANN's built-in kernels, so every cast, copy and comparison happens on the CPU.
 """
 
 import contextlib
-import ctypes
 
 import pytest
 import torch
 import torch_npu
+from host_npu import acl, launches
 
 import mhc_res_ops
 from mhc_res_ops import _ascendc, mhc_res
+from support import captured
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FRACTAL_NZ = 29
-acl = ctypes.CDLL("libascendcl.so")
-
-
-def launches(field):
-    """The count of launches so far, or the last one's device, stream or cores."""
-    torch.npu.synchronize()
-    query = getattr(acl, f"stand_in_launch_{field}")
-    query.restype = ctypes.c_int64
-    return query()
 
 
 @contextlib.contextmanager
@@ -123,6 +115,15 @@ def test_runs_on_the_tensors_device():
     assert_mixed(out, x, h)
     assert (out.device.index, launches("device"), torch.npu.current_device()) == (1, 1, 0)
     assert launches("stream") == torch.npu.current_stream(1).npu_stream
+
+
+def test_a_graph_replays_on_new_values():
+    x, h = integers(8, 16, 32), integers(4, 4)
+    x_npu, h_npu = torch.zeros_like(x).npu(), h.npu()
+    graph, out = captured(lambda: mhc_res(x_npu, h_npu))
+    x_npu.copy_(x)
+    graph.replay()
+    assert_mixed(out, x, h)
 
 
 @pytest.fixture

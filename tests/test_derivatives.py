@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -204,12 +205,49 @@ def test_compiled_per_sample_gradients(case, backend):
 
 
 @some_ops
+def test_grad_of_a_compiled_function(case, backend):
+    torch.compiler.reset()
+    function = torch.compile(loss(case), backend="aot_eager")
+    assert_close(grad(function)(*case.tensors), grad(loss(case.exact))(*case.tensors))
+
+
+@some_ops
 @pytest.mark.parametrize("way", ["jvp", "forward_ad", "grad twice"])
 def test_other_derivatives_inside_a_compiled_function(case, backend, way):
     def derivative(function, x):
         return compiled(lambda x: BEYOND_THE_KERNELS[way](function, x))(x)
 
     assert_right_or_refused(derivative, case, case, backend)
+
+
+@pytest.mark.parametrize("case", ["hc_head"], indirect=True)
+def test_an_exported_program_refuses_tangents_that_compiled_code_makes(case, backend):
+    program = case.of_first(exported(case))
+    with pytest.raises(RuntimeError, match="reverse mode only"):
+        compiled(lambda x: dual_tangent(program, x))(case.tensors[0])
+    with contextlib.suppress(RuntimeError):  # a compilation that fails may leave PyTorch in forward mode
+        torch._C._exit_dual_level(0)
+
+
+@pytest.mark.parametrize("case", ["hc_head"], indirect=True)
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("way", ["jvp", "forward_ad", "functional.hvp"])
+@torch.compiler.config.patch(force_disable_caches=True)  # they do not tell forward mode from any other
+@pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+def test_other_derivatives_around_a_compiled_function(case, backend, compiler, way):
+    """PyTorch refuses some of these by itself."""
+    torch.compiler.reset()
+    derivative, x = BEYOND_THE_KERNELS[way], case.tensors[0]
+    function = torch.compile(lambda x: case.entry.function(x, *case.tensors[1:]), backend=compiler)
+    expected = derivative(case.of_first(case.exact), x)
+    try:
+        found = derivative(lambda x: function(x).flatten(), x)
+    except RuntimeError as error:
+        found = error
+    if isinstance(found, RuntimeError):
+        assert re.search("reverse mode only|double backward|forward.mode AD|jvp", str(found))
+    else:
+        assert_close(found, expected)
 
 
 def test_forward_and_backward_under_hooks_for_saved_tensors(case, backend):

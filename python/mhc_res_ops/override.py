@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,13 +18,11 @@ VARIABLE = "MHC_RES_OPS_BACKEND"
 class _Override(threading.local):
     def __init__(self) -> None:
         self.name: str | None = None
-        # The checkpoints that need no telling: the one around the `with` block, which will rerun the block, and the
-        # last that was told.
-        self.around: Any = None
-        self.told: Any = None
+        self.around: Any = None  # the checkpoint around the `with` block, whose rerun enters the block by itself
 
 
 _override = _Override()
+_extended: weakref.WeakSet[Any] = weakref.WeakSet()  # the checkpoints that know their backend
 
 
 @contextlib.contextmanager
@@ -31,14 +30,14 @@ def backend(name: str) -> Iterator[None]:
     """Run this thread's calls, and later their backward passes, on "ascendc", "triton" or "reference"."""
     if name not in NAMES:
         raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
-    outer = _override.name, _override.around, _override.told
+    outer = _override.name, _override.around
     _override.name = name
     if not torch.compiler.is_dynamo_compiling():  # a compiled block's ops hold the name as a constant
         _override.around = running_checkpoint()
     try:
         yield
     finally:
-        _override.name, _override.around, _override.told = outer
+        _override.name, _override.around = outer
 
 
 def extend_to_checkpoint() -> None:
@@ -47,9 +46,9 @@ def extend_to_checkpoint() -> None:
     The rerun is part of the backward, so it may come in autograd's own thread, or after the block has ended.
     """
     checkpoint = running_checkpoint()
-    if checkpoint is None or _override.name is None or checkpoint in (_override.around, _override.told):
+    if checkpoint is None or _override.name is None or checkpoint is _override.around or checkpoint in _extended:
         return
-    _override.told = checkpoint
+    _extended.add(checkpoint)
     wrap_rerun(checkpoint, backend(_override.name))
 
 

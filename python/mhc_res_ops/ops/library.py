@@ -1,10 +1,12 @@
 """Registers the ops with torch.library, and picks the way that each call takes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from ..backends import resolve, takes_reference
@@ -48,10 +50,20 @@ def _needs_node(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
+def _has_tangent(x: Tensor | None) -> bool:
+    return x is not None and forward_ad.unpack_dual(x).tangent is not None
+
+
 def _layers(x: Tensor) -> list[Tensor]:
     """`x` and the tensors inside it. Each transform wraps one, and hides whether that requires grad."""
     inner = torch.func.debug_unwrap(x, recurse=False)
     return [x] if inner is x else [x, *_layers(inner)]
+
+
+def _implement(name: str, function: Function, dispatch_key: str) -> None:
+    """Where torch.compile gives up on a caller, it tries each function that the caller runs. It must not try these."""
+    hidden = functools.cache(lambda: torch.compiler.disable(function))  # on first use, as it imports Dynamo
+    _library.impl(name, lambda *arguments: hidden()(*arguments), dispatch_key)
 
 
 def _define(schema_of: Function, run: Function, fake: Function) -> Any:
@@ -62,10 +74,10 @@ def _define(schema_of: Function, run: Function, fake: Function) -> Any:
     name, names = schema_of.__name__.removeprefix("_"), parameter_names(schema_of)
 
     def fake_by_name(*arguments: Any) -> Any:
-        return fake(**dict(zip(names, arguments, strict=True)))
+        return fake(**dict(zip(names, arguments, strict=False)))  # the dispatcher leaves out defaults
 
     _library.define(name + torch.library.infer_schema(schema_of, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _implement(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mhc_res_ops::{name}", fake_by_name, lib=_library)
     return getattr(torch.ops.mhc_res_ops, name).default
 
@@ -102,8 +114,10 @@ def register(definition: Definition) -> Function:
     dispatched = derivatives.dispatched_node(definition, op, without_autograd)
 
     def is_left_to_pytorch(arguments: tuple[Any, ...]) -> bool:
-        """In forward mode PyTorch must see the reference's steps. Our nodes refuse tangents."""
-        return in_forward_mode() and takes_reference(arguments[-1], arguments[0].device)
+        """To find tangents, PyTorch must see the reference's steps. Our nodes refuse them."""
+        if not (in_forward_mode() and takes_reference(arguments[-1], arguments[0].device)):
+            return False
+        return in_transform() or any(_has_tangent(x) for x in arguments[:tensors])
 
     def with_node(*arguments: Any) -> Any:
         if is_left_to_pytorch(arguments):
@@ -112,12 +126,13 @@ def register(definition: Definition) -> Function:
         return dispatched.apply(*definition.as_recorded(arguments) if _needs_node(layers) else arguments)
 
     def with_autograd(*arguments: Any) -> Any:
-        differentiated = in_forward_mode() or _needs_node(arguments[:tensors])
+        # A graph that is being compiled may hold tangents that only a node would notice.
+        differentiated = in_forward_mode() or _needs_node(arguments[:tensors]) or torch.compiler.is_compiling()
         return (with_node if differentiated else without_autograd)(*arguments)
 
     # Compiled and exported programs call the op itself, so it must know all of this.
-    _library.impl(definition.name, with_autograd, "Autograd")
-    _library.impl(definition.name, with_node, BEFORE_TRANSFORMS)
+    _implement(definition.name, with_autograd, "Autograd")
+    _implement(definition.name, with_node, BEFORE_TRANSFORMS)
 
     def call(*arguments: Any) -> Any:
         inputs = arguments[:tensors]
@@ -125,7 +140,7 @@ def register(definition: Definition) -> Function:
             return eager.apply(*arguments) if _needs_node(inputs) else run(*arguments)
         if any(dtensor.is_dtensor(x) for x in inputs):
             return dtensor.on_shards(definition, call, definition.named(arguments))
-        if is_left_to_pytorch(arguments):
+        if is_left_to_pytorch(arguments):  # a compiled graph's own tangents show only here, while Dynamo traces it
             return definition.run_reference(definition.named(arguments))
         return op(*arguments)
 

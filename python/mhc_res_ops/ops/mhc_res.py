@@ -83,15 +83,18 @@ def _grad_h_in_pytorch(grad_out: Tensor, x: Tensor, n: int) -> Tensor:
     return total
 
 
-def _fake_backward(x: Tensor, h_res: Tensor, with_x: bool, with_h: bool, **_: Any) -> tuple[Tensor, Tensor]:
+def _fake_backward(x: Tensor, h_res: Tensor, with_x: bool, with_h: bool = True, **_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape if with_x else 0), x.new_empty(h_res.shape if with_h else 0, dtype=torch.float32)
 
 
 @backward_op(_fake_backward)
 def _mhc_res_backward(
-    grad_out: Tensor, x: Tensor, h_res: Tensor, with_x: bool, with_h: bool, backend: str | None
+    grad_out: Tensor, x: Tensor, h_res: Tensor, with_x: bool, backend: str | None, with_h: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x and of h_res. One that is not asked for is empty."""
+    """The gradients of x and of h_res. One that is not asked for is empty.
+
+    Graphs in torch.compile's disk cache outlive an upgrade, so a new argument comes last and has a default.
+    """
     if not with_h:
         return _mhc_res(grad_out, h_res.T, backend), x.new_empty(0, dtype=torch.float32)
     if not _takes_ascendc(backend, x):

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import mhc_res_ops as ops
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.cli.entries import ENTRIES
-from mhc_res_ops.kernels import svd_backward, svd_blocks, svd_on_chip
+from mhc_res_ops.kernels.svd import blocks as svd_blocks
+from mhc_res_ops.kernels.svd import gradient as svd_backward
+from mhc_res_ops.kernels.svd import on_chip as svd_on_chip
 from support import DEVICE, assert_accurate, assert_same_bits, captured, forward_backward, need_memory, on_device
 
 ON_CPU = DEVICE.type == "cpu"
@@ -214,8 +216,8 @@ def test_a_matrix_that_does_not_converge_is_nan_alone(kernels, shape):
     with (
         mock.patch.object(svd_on_chip, "MOST_SWEEPS", 1),
         mock.patch.object(svd_blocks, "LONE_ROUNDS", 2),
-        mock.patch("mhc_res_ops.kernels.svd.plan_on_chip", svd_on_chip.plan_on_chip.__wrapped__),
-        mock.patch("mhc_res_ops.kernels.svd.plan_blocks", svd_blocks.plan_blocks.__wrapped__),
+        mock.patch("mhc_res_ops.kernels.svd.launches.plan_on_chip", svd_on_chip.plan_on_chip.__wrapped__),
+        mock.patch("mhc_res_ops.kernels.svd.launches.plan_blocks", svd_blocks.plan_blocks.__wrapped__),
     ):
         factors = ops.svd(x)
     assert all(factor[0].isnan().all() and factor[1].isfinite().all() for factor in factors)

@@ -148,7 +148,7 @@ def unreached(calls, by):
 
 
 def shards(quick, exhaustive):
-    """Parameters (family, depth, shard) for a test that takes `cover(family, depth)[shard]`, so that workers share it."""
+    """Parameters for a test of `cover(family, depth)[shard]`, in pieces that several workers can share."""
     parameters = []
     for family in FAMILIES:
         count = 24 if family == "layer" else 6

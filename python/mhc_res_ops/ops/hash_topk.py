@@ -76,7 +76,7 @@ def _hash_topk(
     import mhc_res_ops.kernels.hash_topk as kernels
 
     weights, ids = _empty_outputs(logits, table, shared)
-    kernels.forward((logits, input_ids, table), weights, ids, 1 / scaling)
+    kernels.forward(logits, input_ids, table, weights, ids, 1 / scaling)
     return weights, ids
 
 
@@ -84,7 +84,7 @@ def _hash_topk(
 def _hash_topk_backward(grad_weights: Tensor, logits: Tensor, input_ids: Tensor, table: Tensor) -> Tensor:
     import mhc_res_ops.kernels.hash_topk as kernels
 
-    return kernels.backward((logits, input_ids, table), grad_weights)
+    return kernels.backward(logits, input_ids, table, grad_weights)
 
 
 _call = register(

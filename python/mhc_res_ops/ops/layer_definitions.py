@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import reference
 from ..backends import takes_reference
-from ..kernels.layer_arguments import Gradients, Options, Sources, Weights, forward_outputs
+from ..kernels.layer.arguments import Gradients, Options, Sources, Weights, describe_outputs
 from . import require
 from .definition import Definition
 from .derivatives import eager_node
@@ -32,17 +32,17 @@ def _hc_pre(
     convention: str,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer_forward as kernels
+    import mhc_res_ops.kernels.layer.target as kernels
 
-    options = iters, eps, rms_eps, norm_eps, convention
-    _, y, post, comb, stats = kernels.pre(None, x, None, None, fn, scale, base, norm_weight, options)
-    return y, post, comb, stats
+    weights, options = Weights(fn, scale, base, norm_weight), Options(iters, eps, rms_eps, norm_eps, convention)
+    found = kernels.pre(Sources(x), weights, options)
+    return found.y, found.post, found.comb, found.stats
 
 
 def _hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor, backend: str | None) -> Tensor:
-    import mhc_res_ops.kernels.layer_forward as kernels
+    import mhc_res_ops.kernels.layer.target as kernels
 
-    return kernels.post(f, x, post, comb)
+    return kernels.post(Sources(x, f, post, comb))
 
 
 def _hc_post_pre(
@@ -61,19 +61,19 @@ def _hc_post_pre(
     convention: str,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer_forward as kernels
+    import mhc_res_ops.kernels.layer.target as kernels
 
-    options = iters, eps, rms_eps, norm_eps, convention
-    return kernels.pre(f, x, post, comb, fn, scale, base, norm_weight, options)
+    weights, options = Weights(fn, scale, base, norm_weight), Options(iters, eps, rms_eps, norm_eps, convention)
+    return kernels.pre(Sources(x, f, post, comb), weights, options)[:]  # as a plain tuple
 
 
 def _hc_head(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, rms_eps: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer_forward as kernels
+    import mhc_res_ops.kernels.layer.target as kernels
 
-    _, y, _, _, stats = kernels.pre(None, x, None, None, fn, scale, base, None, Options(eps=eps, rms_eps=rms_eps))
-    return y, stats
+    found = kernels.pre(Sources(x), Weights(fn, scale, base), Options(eps=eps, rms_eps=rms_eps))
+    return found.y, found.stats
 
 
 def _no_stats(x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _reference_head(x: Tensor, **rest: Any) -> tuple[Tensor, ...]:
 
 
 def _fake(x: Tensor, fn: Tensor, backend: str | None, f: Tensor | None = None, **_: Any) -> tuple[Tensor, ...]:
-    described = filter(None, forward_outputs(x.shape, x.dtype, fn.shape[0], f is not None))
+    described = filter(None, describe_outputs(x.shape, x.dtype, fn.shape[0], f is not None))
     *outputs, stats = (x.new_empty(size, dtype=dtype) for size, dtype in described)
     return *outputs, _no_stats(x) if takes_reference(backend, x.device) else stats
 
@@ -131,14 +131,14 @@ def _hc_layer_backward(
     norm_eps: float,
     convention: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer_backward as kernels
+    import mhc_res_ops.kernels.layer.target as kernels
 
     if stats is not None:
         require.kept_by_kernels(stats)
         stats = stats.contiguous()  # `vmap` may have expanded it
     return kernels.backward(
         Gradients(grad_out, grad_y, grad_post, grad_comb),
-        Sources(f, x, post, comb),
+        Sources(x, f, post, comb),
         Weights(fn, scale, base, norm_weight),
         Options(iters, eps, rms_eps, norm_eps, convention),
         stats,

@@ -67,7 +67,7 @@ def _hc_split_sinkhorn(
     import mhc_res_ops.kernels.split_sinkhorn as kernels
 
     outputs = _empty_outputs(mixes, n)
-    kernels.forward(mixes, scale, base, outputs, (n, iters, eps, convention == "deepseek"))
+    kernels.forward(mixes, scale, base, *outputs, kernels.Options(n, iters, eps, convention))
     return outputs
 
 
@@ -91,8 +91,8 @@ def _hc_split_sinkhorn_backward(
     """The gradient of `mixes`; and those of `base`, then `scale`, in one tensor."""
     import mhc_res_ops.kernels.split_sinkhorn as kernels
 
-    grads = grad_pre, grad_post, grad_comb
-    return kernels.backward(mixes, scale, base, grads, (n, iters, eps, convention == "deepseek"))
+    options = kernels.Options(n, iters, eps, convention)
+    return kernels.backward(mixes, scale, base, grad_pre, grad_post, grad_comb, options)
 
 
 def _gradients(named: dict[str, Any]) -> dict[str, Tensor]:

@@ -79,9 +79,7 @@ def _svd(
     if rank is None:
         s.copy_(whole_s)
     else:
-        import mhc_res_ops.kernels.svd_backward as gradient_kernels
-
-        gradient_kernels.lift(whole_s, s)
+        kernels.lift(whole_s, s)
         for result, whole in (u, whole_u), (vh, whole_vh):
             result.copy_(whole.as_strided(result.shape, whole.stride()))
     return u, s, vh, whole_u, whole_s, whole_vh
@@ -98,7 +96,7 @@ def _svd_backward(
     whole_vh: Tensor,
     rank: int | None,
 ) -> Tensor:
-    import mhc_res_ops.kernels.svd_backward as kernels
+    import mhc_res_ops.kernels.svd as kernels
 
     require.kept_by_kernels(whole_s)
     grads = (grad_u, grad_s, grad_vh) if rank else (None, grad_s, None)

@@ -10,7 +10,8 @@ from ...backends import installed_triton, interpreted
 from .integers import cdiv, ceil_pow2
 
 # The installed Triton fixes the chip: the two packages own one folder. Kernels read these too.
-ASCEND = tl.constexpr(installed_triton() == "npu")
+# Either package's interpreter runs NVIDIA's code, which needs nothing but Triton's own language.
+ASCEND = tl.constexpr(installed_triton() == "npu" and not interpreted())
 INTERPRETED = tl.constexpr(interpreted())
 
 CPU_CORES = 4  # for the interpreter: so few that tile loops repeat
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 
 def per_chip(*, nvidia: T, ascend: T, interpreter: T | None = None) -> T:
-    """This chip's entry of a tile table. Upstream's interpreter pays per program, so it may get larger tiles."""
+    """This chip's entry of a tile table. The interpreter pays per program, so it may get larger tiles."""
     if ASCEND:
         return ascend
     return interpreter if INTERPRETED and interpreter is not None else nvidia

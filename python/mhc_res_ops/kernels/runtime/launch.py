@@ -38,7 +38,6 @@ class Launch:
         stages: int = 1,
         early: bool = False,
         registers: int | None = None,
-        together: bool = False,
         **arguments: Any,
     ) -> None:
         self.kernel, self.grid = kernel, grid
@@ -54,9 +53,7 @@ class Launch:
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
         if registers and not ASCEND:  # of a thread, at most
             self.options["maxnreg"] = registers
-        if together:  # all programs run at once, so that they may wait for each other
-            self.options["launch_cooperative_grid"] = True
-        if early:  # see handover.py
+        if early:  # see nvidia/handover.py
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], Direct | None] = {}
 

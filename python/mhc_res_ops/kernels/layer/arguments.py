@@ -1,0 +1,101 @@
+"""What the layer's ops and its kernels must agree on. This imports no Triton."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sources(NamedTuple):
+    """The streams, and hc_post's other inputs if it is part of the call. Inside a kernel these are addresses."""
+
+    x: Tensor
+    f: Tensor | None = None
+    post: Tensor | None = None
+    comb: Tensor | None = None
+
+
+class Weights(NamedTuple):
+    """hc_post alone has none."""
+
+    fn: Tensor | None = None
+    scale: Tensor | None = None
+    base: Tensor | None = None
+    norm_weight: Tensor | None = None
+
+    def contiguous(self) -> "Weights":
+        return Weights(*[None if weight is None else weight.contiguous() for weight in self])
+
+
+class Options(NamedTuple):
+    """The defaults stand for options that an op does not have."""
+
+    sinkhorn_iters: int = 1
+    eps: float = 0.0
+    rms_eps: float = 0.0
+    norm_eps: float = 0.0
+    convention: str = "deepseek"
+
+
+class Outputs(NamedTuple):
+    """The forward's results, or their sizes and dtypes. Those that an op does not have are None."""
+
+    out: Any  # x'
+    y: Any
+    post: Any
+    comb: Any
+    stats: Any  # a StatsRow for each token
+
+
+class Gradients(NamedTuple):
+    """Of the layer's outputs; None where there is no such output or the loss does not use it."""
+
+    out: Tensor | None = None
+    y: Tensor | None = None
+    post: Tensor | None = None
+    comb: Tensor | None = None
+
+
+class PackedGradients(NamedTuple):
+    """Of the layer's inputs. The last three are flat and float32, and what does not apply is empty."""
+
+    x: Tensor
+    f: Tensor
+    comb_and_post: Tensor
+    fn_and_norm_weight: Tensor
+    base_and_scale: Tensor
+
+
+def row_length(values: int) -> int:
+    """Rows of float32 are padded to 16 bytes, so that they can move in vectors."""
+    return (values + 3) // 4 * 4
+
+
+@dataclass(frozen=True)
+class StatsRow:
+    """Where the values lie that the forward keeps of each token for the backward. The mixes come first.
+
+    Exported programs record the length, so it cannot change.
+    """
+
+    pre: int
+    inverse_rms: int  # of the token's streams; it also fills the padding
+    length: int
+
+
+def stats_row(n: int, mixes: int) -> StatsRow:
+    return StatsRow(pre=mixes, inverse_rms=mixes + n, length=row_length(mixes + n + 1))
+
+
+def describe_outputs(x_shape: torch.Size, dtype: torch.dtype, mixes: int, with_post: bool) -> Outputs:
+    """The size and the dtype of each."""
+    *batch, n, width = x_shape
+    head = mixes == n
+    return Outputs(
+        out=(tuple(x_shape), dtype) if with_post else None,
+        y=((*batch, width), dtype),
+        post=None if head else ((*batch, n), torch.float32),
+        comb=None if head else ((*batch, n, n), torch.float32),
+        stats=((*batch, stats_row(n, mixes).length), torch.float32),
+    )

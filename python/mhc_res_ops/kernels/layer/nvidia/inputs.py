@@ -1,0 +1,59 @@
+"""The layer's inputs as its kernels read them: in place wherever the columns are adjacent."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...common.blocks import as_rows
+from ..arguments import Sources
+from ..shape import Shape, shape_of
+
+
+class StreamStrides(NamedTuple):
+    token: int
+    stream: int
+
+
+class SourceStrides(NamedTuple):
+    """From one token to the next, and for `stream` from one stream to the next."""
+
+    token: int
+    stream: int
+    f: int = 0
+    post: int = 0
+    comb: int = 0
+
+    def shape(self, n: int, width: int, mixes: int, *other_strides: int) -> Shape:
+        return shape_of(n, width, mixes, self.token, self.stream, self.f, *other_strides)
+
+
+class GradientStrides(NamedTuple):
+    """Of the gradient of y, and of that of x'."""
+
+    y: int
+    token: int
+    stream: int
+
+
+def as_streams(x: Tensor | None, n: int, width: int) -> tuple[Tensor | None, int, int]:
+    """`x` as [tokens, n, width] with adjacent columns, copied only if need be, and its first two strides."""
+    if x is None or x.is_contiguous():
+        return x, n * width, width
+    x = x.reshape(-1, n, width)
+    token, stream, column = x.stride()
+    if column == 1:
+        return x, token, stream if n > 1 else width
+    return x.clone(memory_format=torch.contiguous_format), n * width, width
+
+
+def readable(sources: Sources, n: int, width: int) -> tuple[dict[str, Tensor | None], SourceStrides]:
+    """The sources by name, for a launch, and their strides."""
+    x, token, stream = as_streams(sources.x, n, width)
+    if sources.f is None:
+        return {"x": x}, SourceStrides(token, stream)
+    f, f_stride, _ = as_streams(sources.f, 1, width)
+    (post, post_stride), (comb, comb_stride) = as_rows(sources.post, n), as_rows(sources.comb, n * n)
+    return {"x": x, "f": f, "post": post, "comb": comb}, SourceStrides(
+        token, stream, f_stride, post_stride, comb_stride
+    )

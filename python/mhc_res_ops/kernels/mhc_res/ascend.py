@@ -1,0 +1,39 @@
+"""Stream mixing on Ascend."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..target import dot
+
+SPANS_ROWS = False  # that takes a division in every lane, which would turn into scalar loads
+ONE_PASS = False  # the vector cores mix and the cube cores sum, each in a kernel of its own
+mix_packed = gradients_packed = None
+CUBE_SIDE = 16
+
+
+def readable(x: Tensor) -> Tensor:
+    """The copy engine moves runs of adjacent values."""
+    return x.contiguous() if x.stride(2) != 1 or 0 in x.stride() else x
+
+
+def product_side(n: int) -> int:
+    return CUBE_SIDE
+
+
+@triton.jit
+def add_products(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    mask: tl.tensor,
+    products: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Whole tiles go from memory to the cube."""
+    stream = tl.arange(0, products.shape[0])[:, None]
+    in_tile = (stream < N) & mask[None, :]
+    left = tl.load(x[None, :] + stream.to(tl.int64) * x_stride, mask=in_tile, other=0.0)
+    right = tl.load(grad[None, :] + stream.to(tl.int64) * grad_stride, mask=in_tile, other=0.0).T
+    return dot(left, right, products)

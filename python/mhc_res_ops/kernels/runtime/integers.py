@@ -1,4 +1,4 @@
-"""Integer arithmetic for plans."""
+"""Integer arithmetic for plans. Triton's own helpers take the host 3 us a call, and a plan makes dozens."""
 
 
 def cdiv(a: int, b: int) -> int:

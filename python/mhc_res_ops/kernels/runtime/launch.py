@@ -63,19 +63,21 @@ class Launch:
             return
         if positional:
             tensors.update(zip(self.absent, positional, strict=False))
-        addresses = self.absent.copy()
-        traits: list[Any] = [*tensors]
-        for name, x in tensors.items():
+        tensors = self.absent | tensors  # an unknown name makes it longer than any that is known
+        addresses: list[int | None] = []
+        traits: list[Any] = []
+        for x in tensors.values():
             if x is None:
+                addresses.append(None)
                 traits.append(None)
             else:
-                addresses[name] = address = x.data_ptr()
+                addresses.append(address := x.data_ptr())
                 traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
                 last = x
-        key = (index := last.get_device(), *traits)
-        if (found := self.known.get(key)) and index == current_device_index() and not hooked():
+        traits.append(index := last.get_device())
+        if (found := self.known.get(key := tuple(traits))) and index == current_device_index() and not hooked():
             launcher, stream, handles = found
-            launcher(self.grid, 1, 1, stream(index), *handles, *addresses.values(), *self.values)
+            launcher(self.grid, 1, 1, stream(index), *handles, *addresses, *self.values)
         else:
             self.known[key] = direct(self._through_triton(index, tensors))
 
@@ -86,7 +88,7 @@ class Launch:
         if ASCEND:
             _choose_ascend_driver()
         with torch.accelerator.device_index(index if index >= 0 else None):
-            return self.kernel[(self.grid,)](*(self.absent | tensors).values(), *self.values, **self.options)
+            return self.kernel[(self.grid,)](*tensors.values(), *self.values, **self.options)
 
 
 # For functions that work out the launches for given sizes.

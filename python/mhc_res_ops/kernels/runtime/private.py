@@ -1,7 +1,13 @@
 """The calls into PyTorch and Triton that neither promises to keep. Each stays only while it saves the host time.
 
-benchmarks/host.py measures the gains, and docs/architecture.md lists them. tests/test_runtime.py fails if an upgrade
-breaks a call on NVIDIA, and tests/ascend/acl_stand_in/triton_cases.py on Ascend.
+Microseconds of an `hc_post_pre` of 32 tokens, by benchmarks/host.py, on the stand-in for an Ascend card:
+
+    as it is                                             44
+    with `compiled[grid](...)` in the place of `direct`  52
+    with `kernel[grid](...)` in its place               156
+    with `new_empty` in the place of `bare_allocator`    49
+
+If an upgrade breaks a call, tests/test_runtime.py fails on NVIDIA, and tests/ascend/test_on_stand_in.py on Ascend.
 """
 
 import functools
@@ -54,7 +60,7 @@ def direct(compiled: Any) -> Direct | None:
     launcher, stream = compiled.run, driver.active.get_current_stream
     if ASCEND:  # it wraps both in Python that reads the environment and imports modules, at every call
         stream = _from_torch_npu("_npu_getCurrentRawStreamNoWait") or stream
-        if not (launcher.compile_only or launcher.profile_scratch_size):
+        if getattr(launcher, "profile_scratch_size", None) == 0 and not launcher.compile_only:
             launcher = launcher.launch
     no_hooks = None, None, None  # what they would be told, and the two hooks
     return Direct(launcher, stream, (compiled.function, compiled.packed_metadata, *no_hooks))

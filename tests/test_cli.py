@@ -51,6 +51,18 @@ def test_check_carries_on_past_an_error_and_a_dead_process(tmp_path):
     assert (raised, where_raised) == ("- RuntimeError: planted fault", "  in sinkhorn (float16)")
 
 
+@pytest.mark.parametrize("name", ["hc_pre", "hc_post_pre", "hc_head"])
+def test_no_case_has_a_gradient_that_cancels_by_chance(name):
+    """Such a sum, as for hc_head's one scale, would fail on a sound card. float32 on a CPU shows it too."""
+    entry = ENTRIES[name]
+    for case in entry.cases:
+        torch.manual_seed(0)
+        measured = errors(
+            case.bound(entry.reference), case.bound(entry.exact(case.dtype)), case.arguments(entry.sample), "cpu"
+        )
+        assert max(error for error, dtype in measured[1] if dtype == torch.float32) < entry.tolerance[1] / 10, case
+
+
 def test_copies_give_the_same_function_and_show_a_fault_in_one():
     entry, case = ENTRIES["hc_post_pre"], Case("", 67, torch.float32, norm=True, copies=4)
 
@@ -82,7 +94,7 @@ def test_check_fails_on_a_planted_fault(fault, capsys):
         mock.patch("sys.argv", ["", "check", "--op", "mhc_res"]),
     ):
         assert main() == 1
-    assert re.search(r"^- wrong results on \w+\n  in .*mhc_res \(float32: ", capsys.readouterr().out, re.M)
+    assert re.search(r"^- wrong results on \w+\n  in .*mhc_res \(float32, ", capsys.readouterr().out, re.M)
 
 
 def test_bench_prints_a_row_for_every_op(capsys):

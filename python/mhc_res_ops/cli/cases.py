@@ -57,7 +57,7 @@ _STREAMS = [
     Case("training batch", _PRIME, _BF16, {"width": 4096}, copies=128),
     Case("odd width", _PRIME, _BF16, {"width": 4095}, copies=128),
     Case("6 streams, decode", 5, _F32, {"n": 6, "width": 256}),
-    Case("8 streams", _PRIME, _BF16, {"n": 8, "width": 4096}, copies=32),
+    Case("8 streams", _PRIME, _BF16, {"n": 8, "width": 5120}, copies=32),
 ]
 _MINDSPEED = Case("mindspeed", 37, _F32, options={"convention": "mindspeed"})
 _PRE = [

@@ -29,12 +29,12 @@ def _against_float64(entry: Entry, case: Case, device: torch.device) -> tuple[li
     # A CPU has no schedules for the copies to reach.
     function = (case.bound if device.type == "cpu" else case.on_copies)(entry.function)
     measured = errors(function, case.bound(entry.exact(case.dtype)), case.arguments(entry.sample), device)
-    passed = all(
-        error <= limit + rounding(dtype)
+    # Of the values, then of the gradients: the error that takes the largest share of what its dtype allows.
+    worst = [
+        max((error / (limit + rounding(dtype)), error) for error, dtype in group)
         for group, limit in zip(measured, entry.tolerance, strict=True)
-        for error, dtype in group
-    )
-    return [max(error for error, _ in group) for group in measured], passed
+    ]
+    return [error for _, error in worst], all(share <= 1 for share, _ in worst)
 
 
 def measure(op: str, case: Case | None, device: torch.device, served_by: str) -> tuple[list[float], bool]:
@@ -86,7 +86,7 @@ def check(entries: Sequence[Entry], device: torch.device) -> bool:
             print(f"{''.join(f'{error:>11.1e}' for error in worst):<22}  {'ok' if passed else 'FAILED'}")
             passes += passed
             if not passed:
-                failures[problem].append(f"{entry.name} ({name}{f': {max(worst):.1e}' if worst else ''})")
+                failures[problem].append(f"{entry.name} ({name}{''.join(f', {error:.1e}' for error in worst)})")
     worker.shutdown()
     print(f"\nSummary, for a bug report:\n{machine}\n{passes} passed, {sum(map(len, failures.values()))} failed")
     for problem, places in failures.items():

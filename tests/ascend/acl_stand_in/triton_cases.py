@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch_npu
 import triton
 
 if "WITH_TRANSFER_TO_NPU" in os.environ:
+    os.environ["TORCH_NPU_DEVICE_CAPABILITY"] = "8.0"  # or Dynamo fails on any function
     from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
 import host_npu
@@ -24,7 +26,7 @@ from mhc_res_ops.kernels.runtime import launch, private
 from support import assert_same_bits, captured, forward_backward
 
 NPU = torch.device("npu", 0)
-ND = 2  # torch_npu's plain storage format
+ND, FRACTAL_NZ = 2, 29  # torch_npu's plain storage format, and a blocked one
 CASE = Case("", 5, torch.bfloat16)
 
 host_npu.add_built_in_ops()
@@ -69,6 +71,24 @@ def test_the_private_calls_are_still_there():
     x = private.bare_allocator()((2, 3), (3, 1), torch.bfloat16)
     assert (x.shape, x.stride(), x.dtype, x.device) == ((2, 3), (3, 1), torch.bfloat16, NPU)
     assert torch.ops.npu.get_npu_format(x) == ND
+
+
+def test_nothing_else_takes_the_npu_for_a_gpu():
+    """transfer_to_npu makes `is_cuda` true, and hides `torch.is_autocast_enabled` from Dynamo."""
+    x, fn, *rest = sample("hc_head")
+    torch.npu.config.allow_internal_format = True
+    blocked = torch_npu.empty_with_format(fn.shape, dtype=fn.dtype, device=NPU, acl_format=FRACTAL_NZ)
+    torch.npu.config.allow_internal_format = False
+    with pytest.raises(ValueError, match="fn must be stored in the ND format"):
+        mhc_res_ops.hc_head(x, blocked, *rest)
+
+    with mock.patch("torch.linalg.svd", side_effect=torch.linalg.svd) as svd:
+        mhc_res_ops.reference.svd(torch.eye(3).to(NPU))
+    assert svd.call_args.args[0].dtype == torch.float32  # an NPU has no float64
+
+    arguments = placed(ENTRIES["mhc_res"].sample(5, torch.float32), NPU)
+    compiled = torch.compile(lambda x, h_res: mhc_res_ops.mhc_res(x, h_res), backend="eager", fullgraph=True)
+    assert_same_bits(compiled(*arguments).cpu(), mhc_res_ops.mhc_res(*arguments).cpu())
 
 
 def test_runs_on_the_current_stream():

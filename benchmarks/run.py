@@ -20,8 +20,9 @@ from mhc_res_ops import kernels
 
 def hash_kernels() -> None:
     """Triton's cache key for a kernel depends on which ones it has hashed before, so all are hashed in turn."""
-    for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
-        for value in vars(importlib.import_module(module.name)).values():
+    names = [module.name for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")]
+    for name in (name for name in names if "ascend" not in name):
+        for value in vars(importlib.import_module(name)).values():
             if isinstance(value, triton.JITFunction):
                 _ = value.cache_key
 

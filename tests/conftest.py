@@ -15,6 +15,7 @@ import mhc_res_ops
 from support import DEVICE, INTERPRETED
 
 ACCELERATED = DEVICE.type != "cpu"
+ASCEND_ON_CPU = not ACCELERATED and not INTERPRETED
 HAS_ASCENDC = DEVICE.type == "npu" and importlib.util.find_spec("mhc_res_ops._ascendc") is not None
 
 if INTERPRETED:
@@ -47,12 +48,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=not ACCELERATED and not INTERPRETED)
+@pytest.fixture(scope="session", autouse=ASCEND_ON_CPU)
 def _ascend_on_cpu():
     from ascend.on_cpu import compiled_for_ascend
 
     with compiled_for_ascend():
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """Each of these tests compiles kernels of its own for Ascend. The quick run has time only for the plans."""
+    for item in items:
+        if ASCEND_ON_CPU and item.path.name != "test_plans.py":
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):
@@ -61,7 +69,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NPU or a GPU")
 
 
-@pytest.fixture(params=["reference", "triton", *["ascendc"] * HAS_ASCENDC])
+@pytest.fixture(params=[*["reference"] * (not ASCEND_ON_CPU), "triton", *["ascendc"] * HAS_ASCENDC])
 def backend(request):
     """Runs the test once on each backend."""
     with mhc_res_ops.backend(request.param):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mhc_res_ops.backends import installed_triton
-from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, rounding
+from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, relative_error, rounding
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -69,3 +69,13 @@ def python(*arguments, under=(), **environment):
     return subprocess.run(
         [*under, sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False
     )
+
+
+def sample(entry, tokens=5, dtype=torch.float32):
+    return on_device(*entry.sample(tokens, dtype))
+
+
+def assert_close(actual, expected):
+    """Equal but for the order of float32 sums."""
+    assert [x.dtype for x in actual] == [x.dtype for x in expected]
+    assert max(relative_error(a, b) for a, b in zip(actual, expected, strict=True)) < 5e-6

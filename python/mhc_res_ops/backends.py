@@ -9,6 +9,7 @@ import torch
 
 from . import ascend_chips
 from .override import NAMES, VARIABLE
+from .override import backend as backend  # pickles of release 0.1.0 look for it here
 
 _OLDEST_TRITON = (3, 6)  # triton-ascend 3.2, which many Ascend images hold, has no tuples
 _PACKAGES = {"cuda": "triton", "npu": "triton-ascend", "cpu": "triton"}

@@ -18,7 +18,8 @@ import torch
 import triton
 from triton._C.libtriton import ir, llvm
 
-from ascend.vendor_compiler import CHIPS, MAIN_CHIP, PROGRAMS, cached, front_end, target
+from ascend.vendor_compiler import CHIPS, MAIN_CHIP, PROGRAMS, TOOLCHAIN, front_end, target
+from caching import cached_file
 from recording import cpu_as_chip, specialise
 
 _RUNTIME = Path(__file__).with_suffix(".c")
@@ -81,7 +82,7 @@ def _shared_library(language, source, *options):
 @functools.cache
 def _runtime():
     source = _RUNTIME.read_text()
-    return ctypes.CDLL(cached("runtime.so", source, lambda: _shared_library("c", source)), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(cached_file("runtime.so", source, lambda: _shared_library("c", source)), ctypes.RTLD_GLOBAL)
 
 
 def _assembly(linalg):
@@ -108,7 +109,7 @@ def host_function(linalg):
         return _shared_library("assembler", _assembly(linalg), "-lm", "-Wl,--wrap=malloc")
 
     _runtime()
-    library = ctypes.CDLL(cached("kernel.so", Path(__file__).read_text() + linalg, build))
+    library = ctypes.CDLL(cached_file("kernel.so", (TOOLCHAIN, Path(__file__).read_text(), linalg), build))
     return getattr(library, re.search(r"func\.func @(\w+)", linalg)[1])
 
 

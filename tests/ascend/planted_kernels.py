@@ -34,3 +34,10 @@ def wide_arithmetic(x, out, tiles, BLOCK: tl.constexpr):
 def one_by_one(x, out, tiles, BLOCK: tl.constexpr):
     for i in range(tiles):
         tl.store(out + i, tl.load(x + i) * 2)
+
+
+@triton.jit
+def ragged_rows(x, out, tiles, BLOCK: tl.constexpr):
+    lane = tl.arange(0, BLOCK)[:, None]
+    rows = tl.load(x + lane * tiles + tl.arange(0, 12)[None, :], mask=lane < tiles, other=0.0)
+    tl.store(out + tl.arange(0, 3 * BLOCK), tl.sum(tl.exp(rows.T.reshape(4, 3, BLOCK)), 0).reshape(3 * BLOCK))

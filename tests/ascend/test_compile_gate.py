@@ -1,19 +1,15 @@
 """Every kernel that the public functions launch compiles well for 910B, 910C and 950."""
 
-import importlib
-import pkgutil
-
 import pytest
 import torch
-import triton
 
 import planted_kernels
 from ascend.compile_gate import faults
-from ascend.vendor_compiler import CHIPS, target
-from mhc_res_ops import kernels
-from mhc_res_ops.cli.entries import ENTRIES
+from ascend.vendor_compiler import CHIPS, MAIN_CHIP, target
+from plans.any_chip import *  # noqa: F403
+from plans.cover import Depth, cover, launches, shards
+from plans.survey import REAL
 from recording import record
-from workloads import WORKLOADS, assert_token_count_is_no_compile_key
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
 SCALES = "the three scales are read once, before the loop over tokens"
@@ -48,36 +44,37 @@ SCALAR_WORK = {
 }
 
 
-def launches_of(chip, *calls):
-    with record(target(chip), CHIPS[chip]) as launches:
-        for call in calls:
-            call()
-    return list(launches.values())
+@pytest.fixture
+def chip_target():
+    return target(MAIN_CHIP)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_kernels_compile(workload, chip):
-    launches = launches_of(chip, workload)
-    assert launches
-    found = {str(launch): faults(chip, launch, SCALAR_WORK.get(launch.name, ())) for launch in launches}
-    assert not {name: problems for name, problems in found.items() if problems}
-
-
-@pytest.mark.parametrize("name", ENTRIES)
-def test_few_variants_serve_every_token_count(name):
-    assert_token_count_is_no_compile_key(ENTRIES[name], target("Ascend910B1"), CHIPS["Ascend910B1"])
-
-
-def test_workloads_reach_every_kernel():
-    modules = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
-    defined = {
-        name
-        for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction) and name.endswith("_kernel")
+def faults_of(chip, recorded):
+    assert recorded
+    return {
+        str(launch): found for launch in recorded if (found := faults(chip, launch, SCALAR_WORK.get(launch.name, ())))
     }
-    assert {launch.name for launch in launches_of("Ascend910B1", *WORKLOADS)} == defined
+
+
+def each_chip(test):
+    """The quick run takes the first chip alone."""
+    chips = [chip if chip == MAIN_CHIP else pytest.param(chip, marks=pytest.mark.exhaustive) for chip in CHIPS]
+    return pytest.mark.parametrize("chip", chips)(test)
+
+
+@each_chip
+@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.CHOICES, Depth.LAYOUTS))
+def test_kernels_compile(family, depth, shard, chip):
+    assert faults_of(chip, launches(cover(family, depth), target(chip), CHIPS[chip], depth)[shard]) == {}
+
+
+@pytest.mark.exhaustive
+@each_chip
+def test_kernels_compile_at_real_sizes(chip):
+    with record(target(chip), CHIPS[chip]) as recorded:
+        for call in REAL:
+            call.launch()
+    assert faults_of(chip, recorded.values()) == {}
 
 
 @pytest.mark.parametrize(
@@ -94,9 +91,12 @@ def test_workloads_reach_every_kernel():
         ("Ascend910_9382", "double", 48, 32768, "without double buffering"),
         ("Ascend950PR_9579", "double", 48, 32768, "ub overflow"),  # this compiler fails rather than drop a buffer
         ("Ascend910B1", "wide_arithmetic", 48, 256, "unlisted scalar buffer access"),
+        ("Ascend910B1", "ragged_rows", 48, 128, "one value at a time"),
     ],
 )
 def test_gate_catches_planted_fault(chip, kernel, grid, block, fault):
     x = torch.empty(1)
-    (launch,) = launches_of(chip, lambda: getattr(planted_kernels, kernel)[(grid,)](x, x, 1000, BLOCK=block))
+    with record(target(chip), CHIPS[chip]) as recorded:
+        getattr(planted_kernels, kernel)[(grid,)](x, x, 1000, BLOCK=block)
+    (launch,) = recorded.values()
     assert fault in "\n".join(faults(chip, launch))

@@ -6,10 +6,8 @@ place, so the back end's exit status speaks for all stages before that one.
 """
 
 import contextlib
-import hashlib
 import io
 import os
-import pickle
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -20,7 +18,8 @@ from unittest import mock
 import triton
 from triton.backends.ascend import compiler as vendor
 from triton.backends.compiler import GPUTarget
-from triton.runtime.cache import get_cache_manager
+
+from caching import cached
 
 # Vector cores of the chips, by the compiler's names for 910B, 910C and 950.
 CHIPS = {"Ascend910B1": 48, "Ascend910_9382": 48, "Ascend950PR_9579": 56}
@@ -29,7 +28,7 @@ PROGRAMS = Path(vendor.__file__).with_name("bishengir") / "bin"
 SECONDS = 90  # the memory planner can search without end
 
 _STAND_IN = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : >"$2"; shift; done\nexit 0\n'
-_TOOLCHAIN = version("triton-ascend") + Path(__file__).read_text()
+TOOLCHAIN = version("triton-ascend") + Path(__file__).read_text()
 
 
 @dataclass(frozen=True)
@@ -52,16 +51,6 @@ class _HandedOver(BaseException):
 
 def target(chip):
     return GPUTarget("npu", chip, 0)
-
-
-def cached(name, key, make):
-    """The path of a file in Triton's cache, which holds the bytes that `make` returns."""
-    cache = get_cache_manager(hashlib.sha256(f"{_TOOLCHAIN}{key}".encode()).hexdigest())
-    return Path(cache.get_file(name) or cache.put(make(), name))
-
-
-def _remembered(name, key, make):
-    return pickle.loads(cached(name, key, lambda: pickle.dumps(make())).read_bytes())
 
 
 def front_end(chip, launch):
@@ -90,7 +79,7 @@ def front_end(chip, launch):
                     return handed.args[0]
         raise AssertionError("triton-ascend no longer starts its back end through _run_vendor_npubin")
 
-    return _remembered("front_end.pickle", (chip, launch.source.hash(), launch.options), compile_source)
+    return cached("front_end.pickle", (TOOLCHAIN, chip, launch.source.hash(), launch.options), compile_source)
 
 
 def back_end(kernel):
@@ -112,4 +101,4 @@ def back_end(kernel):
             lowered = "".join(path.read_text() for path in work.rglob("module.hivm.opt.mlir"))
             return BackEnd(done.returncode == 0, done.stdout + done.stderr, lowered)
 
-    return _remembered("back_end.pickle", (kernel.linalg, kernel.flags), compile_linalg)
+    return cached("back_end.pickle", (TOOLCHAIN, kernel.linalg, kernel.flags), compile_linalg)

@@ -1,13 +1,13 @@
 """Every plan that the planners can choose gives right values, on compiled code."""
 
-import random
+from unittest import mock
 
 import pytest
 import torch
 
-from plans.cover import Depth, cover, shards, unreached
-from plans.survey import FAMILIES
+from plans.cover import CORES, Depth, cover, shards
 from plans.values import misses
+from recording import cpu_as_chip
 from support import DEVICE, INTERPRETED
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter has plans of its own")
@@ -30,14 +30,15 @@ def test_values(kernels, family, depth, shard, request):
     assert {str(call): found for call in calls if (found := misses(call, DEVICE))} == {}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_random_calls_find_no_other_plan(family):
-    generator = random.Random(0)
-    calls = [FAMILIES[family].random(generator) for _ in range(300)]
-    assert unreached(calls, by=cover(family, Depth.LAYOUTS)) == {}
-
-
-def test_a_plan_that_no_case_reaches_is_found():
-    calls = cover("split_sinkhorn", Depth.LAYOUTS)
-    missed = unreached(calls, by=[call for call in calls if call.sizes["n"] != 7])
-    assert ("split_sinkhorn_kernel", ("N", 7)) in missed
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("shard", range(4))
+@pytest.mark.parametrize("family", ["layer", "svd"])
+def test_values_as_planned_for_a_smaller_gpu(kernels, family, shard):
+    """One with 99 KiB of shared memory, and without Hopper's handover."""
+    calls = cover(family, Depth.CHOICES)[shard::4]
+    with (
+        cpu_as_chip(CORES),  # so that no plan is kept from before, or for later
+        mock.patch("mhc_res_ops.kernels.runtime.chip.shared_memory", return_value=99 * 1024),
+        mock.patch("mhc_res_ops.kernels.nvidia.handover.available", return_value=False),
+    ):
+        assert {str(call): found for call in calls if (found := misses(call, DEVICE))} == {}

@@ -15,6 +15,10 @@ THROUGH = "hc_pre_through"  # what a patched model calls in the place of hc_pre
 _THROUGH_OPTIONS = {"sinkhorn_iters": 20, "eps": 1e-6, "rms_eps": 1e-6, "norm_eps": 1e-6}
 
 
+def _other_integers(x):
+    return x.to(torch.int32 if x.dtype == torch.int64 else torch.int64) if torch.is_tensor(x) else x
+
+
 @functools.cache
 def _meta_sample(name, tokens, dtype, **sizes):
     with torch.device("meta"):
@@ -29,7 +33,7 @@ class Call:
     sizes: dict  # for the `sample` of the op's entry
     options: dict = field(default_factory=dict)  # for the op
     norm: bool = False
-    narrow: bool = False  # whether the parameters have `dtype` too
+    narrow: bool = False  # whether the parameters have `dtype` too, and integers their other width
     sliced: bool = False  # whether the first argument is a view with a gap after each row
     shifted: bool = False  # whether it is contiguous, but starts at an odd address
     used: tuple[int, ...] | None = None  # the outputs that get a gradient; None for all
@@ -57,7 +61,7 @@ class Call:
         if self.norm:
             arguments.append(new_weight(self.sizes["width"]))
         if self.narrow:
-            arguments = [x.to(self.dtype) if is_floating(x) else x for x in arguments]
+            arguments = [x.to(self.dtype) if is_floating(x) else _other_integers(x) for x in arguments]
         return arguments
 
     def viewed(self, arguments):

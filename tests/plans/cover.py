@@ -2,7 +2,8 @@
 
 A launch is described by its *choices*: its compile-time constants and options, the dtype of its data, and which of its
 tensors are None. Its *layout* is all constants and options together, less those that only follow the input's size. A
-constant that is added to a kernel thus becomes part of its layout without a change here.
+constant that is added to a kernel thus becomes part of its layout without a change here. A *feature* is a choice,
+a pair of them, or a layout.
 """
 
 import dataclasses
@@ -11,12 +12,15 @@ import functools
 import heapq
 import itertools
 import operator
+from pathlib import Path
 
 import pytest
 import torch
 
+import mhc_res_ops
+from caching import cached
 from plans.survey import ASCEND, FAMILIES
-from recording import intercepted, record
+from recording import intercepted, specialise
 
 CORES = 48 if ASCEND else 132  # of a 910B and an H100
 # Constants that count columns or tiles, and so take any value. What matters is if they are 1, or fill whole tiles.
@@ -24,7 +28,6 @@ FOLLOW_THE_SIZE = {"D", "SLICES", "TILES", "SPANS", "HELD", "USED_ROWS", "USED_C
 # Input values that take about as long to check as a call takes to compile.
 VALUES_PER_COMPILE = 2**19 if ASCEND else 2**22
 SHIFTED_VALUES = 2**18  # smaller calls are also tried at an odd address
-_NUMBERS = {}  # of the features that have been seen
 
 
 class Depth(enum.IntEnum):
@@ -33,6 +36,10 @@ class Depth(enum.IntEnum):
     CHOICES = 1  # each value of each choice
     PAIRS = 2  # each two of them that can come together
     LAYOUTS = 3  # each whole layout
+
+
+_NUMBERS = {}  # of the features that have been seen
+_OF_DEPTH = dict.fromkeys(Depth, 0)  # those of each depth, as bits
 
 
 def _fields(name, value):
@@ -45,54 +52,74 @@ def _fields(name, value):
     return [field for member, inner in members for field in _fields(f"{name}.{member}", inner)]
 
 
+def _numbered(features, depth):
+    """A set of features as the bits of an integer, which is far smaller and faster."""
+    bits = sum({1 << _NUMBERS.setdefault(feature, len(_NUMBERS)) for feature in features})
+    _OF_DEPTH[depth] |= bits
+    return bits
+
+
+def _up_to(depth):
+    return functools.reduce(operator.or_, (bits for each, bits in _OF_DEPTH.items() if each <= depth))
+
+
 @functools.cache
-def _compiled_features(kernel, constants, tensors, aligned, depths):
-    """The features of these depths that a compiled kernel has."""
+def _combinations(kernel, layout, others, tensors):
+    return (
+        _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
+        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.PAIRS)
+        | _numbered([(kernel, *layout)], Depth.LAYOUTS)
+    )
+
+
+@functools.cache
+def _of_constants(kernel, constants, tensors, aligned):
     layout, others = [], []
     for name, value in (field for constant in constants for field in _fields(*constant)):
-        if name.rpartition(".")[2].upper() in FOLLOW_THE_SIZE:
+        if name.rpartition(".")[2] in FOLLOW_THE_SIZE and value is not None:
             others.append((name, value if value < 2 else "any" if value & (value - 1) else "a power of two"))
         else:
             layout.append((name, value))
     others.append(("dtype", next(dtype for _, dtype in tensors if dtype)))
     others.append(("without", tuple(name for name, dtype in tensors if dtype is None)))
-    return _combinations(kernel, tuple(layout), (*others, ("aligned", aligned)), tensors, depths)
+    return _combinations(kernel, tuple(layout), (*others, ("aligned", aligned)), tensors)
+
+
+def _compiled_features(kernel, args, keywords):
+    """Those that a launch's compiled code has."""
+    constants, tensors, aligned = [], [], True
+    for parameter, value in zip(kernel.params, args, strict=True):
+        if parameter.is_constexpr:
+            constants.append((parameter.name, value))
+        elif value is None:
+            tensors.append((parameter.name, None))
+        elif isinstance(value, torch.Tensor):
+            tensors.append((parameter.name, value.dtype))
+            aligned &= ASCEND or value.data_ptr() % 16 == 0
+    return _of_constants(kernel.__name__, (*constants, *keywords.items()), tuple(tensors), aligned)
 
 
 @functools.cache
-def _combinations(kernel, layout, others, tensors, depths):
-    combinations = {
-        Depth.CHOICES: zip(layout + others + tensors),
-        Depth.PAIRS: itertools.combinations(layout + others, 2),
-        Depth.LAYOUTS: [layout],
-    }
-    return _numbered((kernel, *combination) for depth in depths for combination in combinations[depth])
+def _of_counts(kernel, counts):
+    return _numbered(((kernel, count) for count in counts), Depth.CHOICES)
 
 
-def _numbered(features):
-    """A set of features as the bits of an integer, which is far smaller and faster."""
-    return sum({1 << _NUMBERS.setdefault(feature, len(_NUMBERS)) for feature in features})
+def _features(calls):
+    """For each call, the features of its forward and those of its backward.
 
-
-def _features(calls, *depths):
-    """For each call, the features of these depths that its forward has, and those that its backward has."""
+    Beside those of the compiled code, they say which counts are over 1, since such a count may make a loop repeat.
+    """
 
     def note(kernel, args, keywords, grid):
-        constants, tensors, counts, aligned = [], [], [], True
-        for parameter, value in zip(kernel.params, args, strict=True):
-            if parameter.is_constexpr:
-                constants.append((parameter.name, value))
-            elif value is None:
-                tensors.append((parameter.name, None))
-            elif isinstance(value, torch.Tensor):
-                tensors.append((parameter.name, value.dtype))
-                aligned &= ASCEND or value.data_ptr() % 16 == 0
-            elif isinstance(value, int) and "stride" not in parameter.name:  # it may make a loop repeat
-                counts.append((parameter.name, "over 1" if value > 1 else "0 or 1"))
-        compiled = _compiled_features(kernel.__name__, (*constants, *keywords.items()), tuple(tensors), aligned, depths)
+        compiled = _compiled_features(kernel, args, keywords)
+        counts = [
+            (parameter.name, "over 1" if value > 1 else "0 or 1")
+            for parameter, value in zip(kernel.params, args, strict=True)
+            if type(value) is int and not parameter.is_constexpr and "stride" not in parameter.name
+        ]
         counts += [("launched again", compiled in launched), ("fills the chip", max(grid) >= CORES)]
         launched.append(compiled)
-        found[-1] |= compiled | _numbered((kernel.__name__, count) for count in counts)
+        found[-1] |= compiled | _of_counts(kernel.__name__, tuple(counts))
 
     results = []
     with intercepted(CORES, note):
@@ -107,25 +134,15 @@ def _union(features):
     return functools.reduce(operator.or_, itertools.chain(*features), 0)
 
 
-@functools.cache
-def cover(family, depth):
-    """Calls that reach every feature that the family's survey has. Those that add no backward's have no backward.
-
-    The large calls are all in the deepest cover. Each other call is the one that adds most for its cost.
-    """
-    large = list(FAMILIES[family].large()) if depth == Depth.LAYOUTS else []
-    calls = list(FAMILIES[family].grid())
-    if not ASCEND:  # NVIDIA's Triton compiles other code for a pointer that is not aligned
-        calls += [dataclasses.replace(call, shifted=True) for call in calls if call.values < SHIFTED_VALUES]
-    depths = [each for each in Depth if each <= depth]
-    reached, chosen, missing = _features(calls, *depths), large[:], ~_union(_features(large, *depths))
+def _choose(calls, reached, missing):
+    """Each time, the call that adds most of what is `missing` for its cost. It has a backward only if that adds any."""
 
     def priority(index):
         forward, backward = reached[index]
         return -((forward | backward) & missing).bit_count() / (1 + calls[index].values / VALUES_PER_COMPILE), index
 
     # A call's worth only falls as others are chosen, so only the best needs a fresh look.
-    queue = sorted(map(priority, range(len(calls))))
+    chosen, queue = [], sorted(map(priority, range(len(calls))))
     while queue:
         worth, index = fresh = priority(heapq.heappop(queue)[1])
         if worth and queue and fresh > queue[0]:
@@ -137,32 +154,61 @@ def cover(family, depth):
     return chosen
 
 
+def _covers(family):
+    large, calls = list(FAMILIES[family].large()), list(FAMILIES[family].grid())
+    if not ASCEND:  # NVIDIA's Triton compiles other code for a pointer that is not aligned
+        calls += [dataclasses.replace(call, shifted=True) for call in calls if call.values < SHIFTED_VALUES]
+    reached, by_large = _features(calls), _union(_features(large))
+    return {
+        Depth.CHOICES: _choose(calls, reached, _up_to(Depth.CHOICES)),
+        Depth.PAIRS: _choose(calls, reached, _up_to(Depth.PAIRS)),
+        Depth.LAYOUTS: large + _choose(calls, reached, ~by_large),
+    }
+
+
+def cover(family, depth):
+    """Calls that reach every feature of this depth that the family's survey has. The deepest has the large ones too."""
+    folders = Path(mhc_res_ops.__file__).parent, Path(__file__).parent
+    sources = [path.read_text() for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return cached("covers.pickle", (family, ASCEND, sources), lambda: _covers(family))[depth]
+
+
 def unreached(calls, by):
     """Each layout or choice that one of `calls` has and none of those in `by`, with such a call."""
-    depths = Depth.CHOICES, Depth.LAYOUTS
-    missing, found = ~_union(_features(by, *depths)), {}
-    for call, (forward, backward) in zip(calls, _features(calls, *depths), strict=True):
+    reached, covered = _features(calls), _union(_features(by))
+    missing, found = (_OF_DEPTH[Depth.CHOICES] | _OF_DEPTH[Depth.LAYOUTS]) & ~covered, {}
+    for call, (forward, backward) in zip(calls, reached, strict=True):
         if new := (forward | backward) & missing:
             found |= {feature: str(call) for feature, number in _NUMBERS.items() if new >> number & 1}
     return found
 
 
+def launches(calls, target, cores, depth=None):
+    """The kernels that these calls launch, specialised for the target. With a `depth`, only those that add to it."""
+    found, covered = {}, 0
+
+    def note(kernel, args, keywords, grid):
+        nonlocal covered
+        features = _compiled_features(kernel, args, keywords)
+        if depth is None or features & _up_to(depth) & ~covered:
+            launch, _ = specialise(target, kernel, args, keywords, grid)
+            found.setdefault(launch.key, launch)
+        covered |= features
+
+    with intercepted(cores, note):
+        for call in calls:
+            call.launch()
+    return list(found.values())
+
+
 def shards(quick, exhaustive):
-    """Parameters for a test of `cover(family, depth)[shard]`, in pieces that several workers can share."""
+    """Parameters (family, depth, shard), where `shard` is a slice of the work, so that several workers can share it."""
     parameters = []
     for family in FAMILIES:
-        count = 24 if family == "layer" else 6
+        count = 32 if family == "layer" and not ASCEND else 6
         parameters += [pytest.param(family, quick, slice(None), id=family)] if quick else []
         parameters += [
             pytest.param(family, exhaustive, slice(k, None, count), id=f"{family}-{k}", marks=pytest.mark.exhaustive)
             for k in range(count)
         ]
     return parameters
-
-
-def launches(calls, target, cores):
-    """Each kernel that these calls launch, specialised for the target."""
-    with record(target, cores) as recorded:
-        for call in calls:
-            call.launch()
-    return list(recorded.values())

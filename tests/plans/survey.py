@@ -120,6 +120,7 @@ def _hash_topk_grid():
     for experts, k, dtype in itertools.product([1, 7, 9, 17, 33, 65, 129, 256, 257, 1001], counts, DTYPES):
         yield Call("hash_topk", 37, dtype, {"experts": experts, "k": k})
     yield Call("hash_topk", 1, F32, {"experts": 256, "k": 8}, sliced=True)
+    yield Call("hash_topk", 37, BF16, {"experts": 384, "k": 6}, narrow=True)
 
 
 def _hash_topk_random(random):
@@ -183,3 +184,19 @@ FAMILIES = {
     "mhc_res": Family(_mhc_res_grid, _mhc_res_large, _mhc_res_random),
     "svd": Family(_svd_grid, _svd_large, _svd_random),
 }
+
+# Sizes that models have, and some past 2**31 values. They are too large to run on a CPU, and are only compiled.
+REAL = [
+    *(
+        Call(op, tokens, BF16, {"n": 4, "width": width}, norm=norm)
+        for op, norm in _LAYER_OPS
+        for tokens, width in ((8192, 4096), (32, 4096), (80000, 7168))
+    ),
+    Call("hc_split_sinkhorn", 262144, F32, {"n": 4}),
+    Call("sinkhorn", 2**22, F32, {"rows": 32, "columns": 32}),
+    Call("hash_topk", 2**23 + 1, BF16, {"experts": 256, "k": 6}),
+    Call("mhc_res", 4096, BF16, {"batch": 2, "n": 4, "width": 4096}),
+    Call("mhc_res", 2**16 + 1, BF16, {"batch": 1, "n": 4, "width": 2**15}),
+    Call("svd", 70001, F32, {"rows": 4, "columns": 4}),
+    Call("svd", 2, F32, {"rows": 1024, "columns": 1024}),
+]

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that the code outside kernels/ uses. tests/test_internals.py checks each one.
+"""Every private name of PyTorch that the code outside kernels/ uses. tests/ops/test_internals.py checks each one.
 
 A plain eager call skips PyTorch's dispatcher. That saves `hc_pre` 5 of 17 microseconds on the host, and 14 if autograd
 records it (one x86 core, launches left out). The first three names say when that is safe.

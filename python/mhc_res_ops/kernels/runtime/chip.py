@@ -15,6 +15,7 @@ ASCEND = tl.constexpr(installed_triton() == "npu" and not interpreted())
 INTERPRETED = tl.constexpr(interpreted())
 
 CPU_CORES = 4  # for the interpreter: so few that tile loops repeat
+H100_SHARED_MEMORY = 227 * 1024
 
 T = TypeVar("T")
 
@@ -35,13 +36,17 @@ def cores(device: torch.device) -> int:
     return properties.vector_core_num if ASCEND else properties.multi_processor_count
 
 
-@functools.cache
+def shared_memory(device: torch.device) -> int:
+    """Bytes that a program may have on an NVIDIA GPU. Any other device stands for an H100."""
+    if device.type != "cuda":
+        return H100_SHARED_MEMORY
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
+
+
 def shrink(device: torch.device) -> int:
     """By what power of two the tiles that fill an H100's shared memory must shrink on this device."""
-    if device.type != "cuda":
-        return 1
-    properties: Any = torch.cuda.get_device_properties(device)
-    return ceil_pow2(cdiv(227 * 1024, properties.shared_memory_per_block_optin))
+    return ceil_pow2(cdiv(H100_SHARED_MEMORY, shared_memory(device)))
 
 
 def programs(tiles: int, device: torch.device, *, per_sm: int | None = None, cube: bool = False) -> int:

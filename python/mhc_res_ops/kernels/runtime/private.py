@@ -7,7 +7,8 @@ Microseconds of an `hc_post_pre` of 32 tokens, by benchmarks/host.py, on the sta
     with `kernel[grid](...)` in its place               156
     with `new_empty` in the place of `bare_allocator`    49
 
-If an upgrade breaks a call, tests/test_runtime.py fails on NVIDIA, and tests/ascend/test_on_stand_in.py on Ascend.
+If an upgrade breaks a call, tests/kernels/test_runtime.py fails on NVIDIA, and tests/ascend/test_on_stand_in.py on
+Ascend.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """No kernel reads or writes outside its tensors, by NVIDIA's compute-sanitizer."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 def memcheck(name):
     """Without PyTorch's memory pool, each tensor is an allocation of its exact size."""
     sanitizer = "compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1"
-    return python("-m", "ragged", name, under=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return python(Path(__file__).with_name("ragged.py"), name, under=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
 @pytest.mark.parametrize("name", ENTRIES)

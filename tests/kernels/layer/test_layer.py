@@ -88,6 +88,17 @@ def test_partial_sums_in_borrowed_memory(kernels, n):
         assert relative_error(actual, expected) < 1e-4
 
 
+@pytest.mark.parametrize("tokens", [200, 201])
+def test_borrowed_memory_at_an_odd_place(kernels, tokens):
+    """An odd number of 16-bit values comes before the partial sums, which are float32."""
+    tokens, width = (tokens, 63) if DEVICE.type == "cpu" else (100 * tokens, 1023)
+    with DEVICE:
+        arguments = on_device(*POST.sample(tokens, torch.bfloat16, 7, width))
+    exact = forward_backward(reference.hc_post, arguments)
+    for actual, expected in zip(forward_backward(hc_post, arguments), exact, strict=True):
+        assert relative_error(actual, expected) < 2e-4
+
+
 def test_head_options(backend):
     assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3)
 
@@ -102,6 +113,33 @@ def test_exact_at_any_logit_spread(kernels, std):
 def test_streams_of_any_size(kernels, factor):
     x, *weights = PRE.sample(5, torch.bfloat16)
     assert_accurate(PRE, (x * factor, *weights))
+
+
+@pytest.mark.parametrize("tokens", [3, TOKENS])
+@pytest.mark.parametrize("factor", [1e-20, 1e-24, 1e-30, 1e-40])
+def test_a_float32_token_whose_squares_underflow(kernels, tokens, factor):
+    x, *weights = PRE.sample(tokens, torch.float32)
+    x[1] *= factor
+    assert_accurate(PRE, (x, *weights))
+
+
+@pytest.mark.parametrize("factor", [1e-15, 1, 1e15])
+@pytest.mark.parametrize("entry", [PRE, POST_PRE], ids=lambda entry: entry.name)
+def test_norm_without_eps_at_any_scale(kernels, entry, factor):
+    """Lanes without a token then have an infinite factor, and a real token's is too large or small to be cubed."""
+    arguments = list(entry.sample(5, torch.float32))
+    for index in range(1 if entry is PRE else 2):
+        arguments[index] *= factor
+    assert_accurate(entry, arguments, norm_weight=torch.randn(100), norm_eps=0.0, rms_eps=0.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("norm", [False, True], ids=["plain", "norm"])
+def test_outliers(kernels, dtype, norm):
+    """As real streams have them: a few columns 1e4 times the rest, with one sign in all streams of a token."""
+    x, *weights = PRE.sample(TOKENS, torch.float32, 4, 256)
+    x[..., [3, 77]] = 1e4 * (1 + x[..., [3, 77]].abs()) * torch.randn(TOKENS, 1, 2).sign()
+    assert_accurate(PRE, (x.to(dtype), *weights), **({"norm_weight": torch.randn(256)} if norm else {}))
 
 
 @pytest.mark.parametrize("tokens", [2, TOKENS])
@@ -189,8 +227,9 @@ def test_views_as_models_make_them(backend):
     torch.testing.assert_close(forward_backward(hc_pre, on_device(views[1], *weights)), expected)
 
 
-def test_a_bad_token_spoils_no_other(kernels):
-    arguments = POST_PRE.sample(20, torch.bfloat16)
+@pytest.mark.parametrize("n", [4, 6, 8])
+def test_a_bad_token_spoils_no_other(kernels, n):
+    arguments = POST_PRE.sample(20, torch.bfloat16, n)
     clean = hc_post_pre(*on_device(*arguments))
     arguments[1][7, 2, 5] = torch.inf
     others = torch.arange(20) != 7

@@ -54,6 +54,13 @@ def test_zero_eps(kernels, convention):
     assert_accurate(ENTRY, (*ENTRY.sample(20, torch.float32), 5, 0), convention=convention)
 
 
+def test_lanes_without_a_token_spoil_no_sum(kernels):
+    """With `base` alone, as on those lanes, a whole column underflows and its sum is divided by 0."""
+    mixes, scale, base, n = ENTRY.sample(5, torch.float32, std=1)
+    base[8::4], mixes[:, 8::4] = -128, mixes[:, 8::4] + 128
+    assert_accurate(ENTRY, (mixes, torch.ones_like(scale), base, n, 5, 0))
+
+
 def test_entries_that_underflow_late_keep_their_gradient(kernels):
     """Three rows own column 0, so the fourth row's entry there shrinks ninefold in every iteration."""
     mixes, scale, base, n = ENTRY.sample(4, torch.float32, std=1)

@@ -13,7 +13,16 @@ from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.kernels.svd import blocks as svd_blocks
 from mhc_res_ops.kernels.svd import gradient as svd_backward
 from mhc_res_ops.kernels.svd import on_chip as svd_on_chip
-from support import DEVICE, assert_accurate, assert_same_bits, captured, forward_backward, need_memory, on_device
+from support import (
+    DEVICE,
+    assert_accurate,
+    assert_same_bits,
+    captured,
+    forward_backward,
+    need_memory,
+    on_device,
+    python,
+)
 
 ON_CPU = DEVICE.type == "cpu"
 # Shapes that take each path: on chip, as one pair of blocks that two programs share, and as several pairs.
@@ -379,3 +388,32 @@ def test_bad_rank(rank, error):
 def test_sparse_matrices_with_exact_cancellations(kernels):
     x = torch.randint(-1, 2, (200, 4, 4)) * (torch.rand(200, 4, 4) < 0.4)
     assert_decomposes(x.float().to(DEVICE))
+
+
+@pytest.mark.parametrize("seed", range(1 if ON_CPU else 8))
+def test_equal_values_stay_in_order(kernels, seed):
+    """A one-hot matrix has many. A root that is not exact must not be taken after they are sorted."""
+    torch.manual_seed(seed)
+    m, n = LONG if ON_CPU else (300, 96)
+    x = torch.nn.functional.one_hot(torch.randint(n, (1 if ON_CPU else 16, m)), n).float()
+    assert (ops.svdvals(x.to(DEVICE)).diff() <= 0).all()
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs an NVIDIA GPU")
+def test_a_part_of_the_gpu_is_enough():
+    """Eight multiprocessors hold only some of the programs that share the last matrix."""
+    pytest.importorskip("torch.cuda.green_contexts")
+    program = """if True:
+        import torch, mhc_res_ops
+        batches = [torch.randn(shape, device="cuda") for shape in [(512, 128, 128), (1, 2048, 512)]]
+        expected = [mhc_res_ops.svd(x) for x in batches]
+        torch.cuda.synchronize()
+        part = torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0)
+        part.set_context()
+        found = [mhc_res_ops.svd(x) for x in batches]
+        torch.cuda.current_stream().synchronize()
+        part.pop_context()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    """
+    done = python("-c", program)
+    assert done.returncode == 0, done.stderr

@@ -12,7 +12,7 @@ def test_two_ranks(tmp_path):
     # The ranks hold CPU tensors, and a machine with an accelerator need not be set up for Triton's interpreter.
     backends = ["reference", "triton"] if DEVICE.type == "cpu" else ["reference"]
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
-    done = python(ROOT / "tests" / "distributed_cases.py", tmp_path / "store", *backends, **environment)
+    done = python(ROOT / "tests" / "ops" / "distributed_cases.py", tmp_path / "store", *backends, **environment)
     assert done.returncode == 0, done.stdout[-500:] + done.stderr
 
 

@@ -49,6 +49,7 @@ _GATHER = re.compile(
     r"%(?P<result>\w+) = (func\.)?call @triton_gather\w*\((?P<source>%\w+), (?P<index>%\w+), %c(?P<axis>\d)_i32\w*\)"
     r" : \((?P<source_type>\S+), (?P<index_type>\S+), i32\) -> (?P<result_type>\S+)"
 )
+_VECTOR_CORE = re.compile(r"(%\w+) = hivm\.hir\.get_sub_block_idx -> i64")
 _SCALARS = {"fp32": ctypes.c_float, "i32": ctypes.c_int32, "i64": ctypes.c_int64}
 
 
@@ -73,6 +74,14 @@ def _spelt_out(gather):
     }} : {types["result_type"]}"""
 
 
+def _on_one_core(linalg):
+    """A cube core's two vector cores share out a loop that starts at their index. Here one thread makes both trips."""
+    for core in _VECTOR_CORE.findall(linalg):
+        linalg, loops = re.subn(rf"= {core} (to %\w+) step %\w+", r"= %first_core \1 step %next_core", linalg)
+        assert loops, "a vector core's index may only start a loop"
+    return _VECTOR_CORE.sub("%first_core = arith.constant 0 : i64\n%next_core = arith.constant 1 : i64", linalg)
+
+
 def _shared_library(language, source, *options):
     with tempfile.TemporaryDirectory() as work:
         _run("gcc", "-O2", "-shared", "-fPIC", "-x", language, "-", "-o", f"{work}/out.so", *options, text=source)
@@ -86,7 +95,9 @@ def _runtime():
 
 
 def _assembly(linalg):
-    upstream = _run(PROGRAMS / "bishengir-opt", "--execution-engine-convert-hfusion-to-upstream", text=linalg)
+    upstream = _run(
+        PROGRAMS / "bishengir-opt", "--execution-engine-convert-hfusion-to-upstream", text=_on_one_core(linalg)
+    )
     upstream = re.sub(r"^module attributes .*\{$", "module {", _CHIP_ONLY.sub("", upstream), flags=re.M)
     with tempfile.NamedTemporaryFile(suffix=".mlir") as lowered:
         _run(PROGRAMS / "bishengir-opt", *_TO_LLVM, "-o", lowered.name, text=_GATHER.sub(_spelt_out, upstream))

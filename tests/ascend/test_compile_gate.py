@@ -13,7 +13,8 @@ from recording import record
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
 SCALES = "the three scales are read once, before the loop over tokens"
-NORM = "a token's sum of squares becomes one scalar factor"
+GROUPS = "the scales, and a single stream's base, are read once for each group of tokens"
+UNIT = "the unit of a row of float16 parts is one scalar factor"
 TABLE = "each token's id is read from the buffer to address its table row, which is then copied whole"
 CONVERGENCE = "a sum over a matrix becomes one scalar, which decides whether to rotate again"
 STAMPS = "a matrix's stamps are read once a round, to pass over it if it is done"
@@ -25,11 +26,14 @@ SCALAR_WORK = {
     "mix_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
     "split_sinkhorn_kernel": {"scalar read": SCALES},
     "split_sinkhorn_backward_kernel": {"scalar read": SCALES},
-    "post_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
-    "collapse_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS, "scalar buffer access": NORM},
-    "inner_products_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
-    "factors_kernel": {"scalar read": SCALES},
-    "stream_gradients_kernel": {"scalar read": WEIGHTS, "scalar read in a loop": WEIGHTS},
+    "post_kernel": {"scalar buffer access": WEIGHTS},
+    "post_backward_kernel": {"scalar buffer access": WEIGHTS},
+    "split_fn_kernel": {"scalar buffer access": UNIT},
+    "collapse_kernel": {"scalar read": GROUPS, "scalar read in a loop": GROUPS, "scalar buffer access": WEIGHTS},
+    "norm_products_kernel": {"scalar buffer access": WEIGHTS},
+    "factors_kernel": {"scalar read": SCALES, "scalar read in a loop": GROUPS},
+    "join_shares_kernel": {"scalar read": UNIT, "scalar read in a loop": UNIT},
+    "stream_gradients_kernel": {"scalar buffer access": WEIGHTS},
     "hash_topk_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
     "hash_topk_backward_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
     "svd_on_chip_kernel": {"scalar buffer access": CONVERGENCE},

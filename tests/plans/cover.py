@@ -12,6 +12,7 @@ import functools
 import heapq
 import itertools
 import operator
+import re
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,10 @@ from recording import intercepted, specialise
 CORES = 48 if ASCEND else 132  # of a 910B and an H100
 # Constants that count columns or tiles, and so take any value. What matters is if they are 1, or fill whole tiles.
 FOLLOW_THE_SIZE = {"D", "SLICES", "TILES", "SPANS", "HELD", "USED_ROWS", "USED_COLUMNS", "K", "CHOSEN"}
+# The same for the layer on Ascend. Its tiles are cut to fit the width, and its operands' parts follow the dtype.
+FOLLOW_ON_ASCEND = re.compile(
+    r"(\w*CUT|ROW)\.(LENGTH|SIZE|RAGGED)|SLICING\.STEPS|PARTS\.(LINES|COUNT|SCALED)|.*OF_[XF]\.RIGHT"
+)
 # Input values that take about as long to check as a call takes to compile.
 VALUES_PER_COMPILE = 2**19 if ASCEND else 2**22
 SHIFTED_VALUES = 2**18  # smaller calls are also tried at an odd address
@@ -40,6 +45,10 @@ class Depth(enum.IntEnum):
 
 _NUMBERS = {}  # of the features that have been seen
 _OF_DEPTH = dict.fromkeys(Depth, 0)  # those of each depth, as bits
+
+
+def follows_the_size(name):
+    return name.rpartition(".")[2] in FOLLOW_THE_SIZE or bool(ASCEND and FOLLOW_ON_ASCEND.fullmatch(name))
 
 
 def _fields(name, value):
@@ -76,7 +85,7 @@ def _combinations(kernel, layout, others, tensors):
 def _of_constants(kernel, constants, tensors, aligned):
     layout, others = [], []
     for name, value in (field for constant in constants for field in _fields(*constant)):
-        if name.rpartition(".")[2] in FOLLOW_THE_SIZE and value is not None:
+        if follows_the_size(name) and value is not None:
             others.append((name, value if value < 2 else "any" if value & (value - 1) else "a power of two"))
         else:
             layout.append((name, value))

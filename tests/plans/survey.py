@@ -40,7 +40,26 @@ def _tokens(random, *sizes):
 
 _PRE_OPS = ["hc_pre", "hc_post_pre", THROUGH]
 _LAYER_OPS = [*((op, norm) for op in _PRE_OPS for norm in (False, True)), ("hc_head", False), ("hc_post", False)]
-_DECODE_AND_PREFILL = (19, 67 if ASCEND else 131)
+_DECODE_AND_PREFILL = (19, 131)
+
+
+def _ascend_layer_grid():
+    """A call compiles ten kernels for its width, so only four streams have more than one width."""
+    for n in STREAMS:
+        sizes, dtype = {"n": n, "width": 296}, DTYPES[n % 3]
+        for tokens, (op, norm) in itertools.product(_DECODE_AND_PREFILL, _LAYER_OPS):
+            yield Call(op, tokens, dtype, sizes, norm=norm)
+        yield Call("hc_pre", 19, dtype, sizes, MINDSPEED)
+        yield from (Call("hc_post_pre", 131, each, sizes) for each in DTYPES)
+    for (op, norm), tokens in itertools.product(_LAYER_OPS, [1, 19, 771]):
+        yield Call(op, tokens, BF16, {"n": 4, "width": 296}, norm=norm)
+    for op, norm in _LAYER_OPS:
+        yield from (Call(op, 19, dtype, {"n": 4, "width": 296}, norm=norm, narrow=True) for dtype in (BF16, F16))
+        yield Call(op, 19, BF16, {"n": 4, "width": 296}, norm=norm, sliced=True)
+    yield from (Call("hc_post_pre", 19, F32, {"n": 4, "width": width}, norm=True) for width in (1, 1024))
+    yield from (Call("hc_pre", 19, BF16, {"n": 4, "width": 296}, used=used) for used in [(0,), (0, 1), (0, 2), (1, 2)])
+    yield from (Call(op, 3, BF16, {"n": 4, "width": 6144}) for op in ("hc_pre", "hc_post"))
+    yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post"))
 
 
 def _layer_grid():
@@ -66,8 +85,12 @@ def _layer_large():
         for op in "hc_post_pre", "hc_head", "hc_post":
             yield Call(op, 12803, BF16, {"n": 2, "width": 24})
         yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 7168}, norm=True)
+        yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 2560}, norm=True)
         yield Call("hc_pre", 131, BF16, {"n": 4, "width": 4096})
         yield Call("hc_post", 131, BF16, {"n": 4, "width": 4096})
+        # The longest tiles, with masks. A token with a norm is one tile at the first width, and is not at the second.
+        for n, dtype, width in [(1, F32, 5119), (8, BF16, 5119), (3, F32, 20479), (8, BF16, 20479)]:
+            yield Call("hc_post_pre", 3, dtype, {"n": n, "width": width}, norm=True)
         return
     for op in "hc_post_pre", "hc_pre", "hc_head":
         yield Call(op, 20001, BF16, {"n": 4, "width": 1024}, norm=op != "hc_head")
@@ -173,7 +196,7 @@ def _svd_random(random):
 
 
 FAMILIES = {
-    "layer": Family(_layer_grid, _layer_large, _layer_random),
+    "layer": Family(_ascend_layer_grid if ASCEND else _layer_grid, _layer_large, _layer_random),
     "split_sinkhorn": Family(
         _split_sinkhorn_grid, lambda: [Call("hc_split_sinkhorn", 33001, F32, {"n": 2})], _split_sinkhorn_random
     ),

@@ -1,0 +1,117 @@
+"""hc_post, and the gradients of its streams and of f, on the vector cores."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ...common.ranges import Range
+from ...runtime import cdiv, cores
+from ..formulas import apply_post, source_gradients
+from .operands import split_fn
+from .tiles import (
+    load_streams,
+    load_table,
+    load_tile,
+    rows_of,
+    scalars_of,
+    share_of,
+    share_range,
+    store_tiles,
+    vector_cut,
+)
+
+# Bytes of the 192 KiB Unified Buffer for the tiles. The rest is for the weights, and for the compiler.
+ROOM = 168 * 1024
+# A program takes at most this many tiles at a time, and fetches the weights of their tokens together.
+SHARE = tl.constexpr(32)
+
+
+def post_arguments(device: torch.device, tokens: int, n: int, width: int, itemsize: int) -> dict[str, Any]:
+    """Of either kernel. `itemsize` is the larger of x's and f's."""
+    # A column has each source and result twice, so that copies run ahead; each sum and its next term; and a few more.
+    tiles = vector_cut(width, ROOM // ((2 * n + 1) * 2 * itemsize + (2 * n + 4) * 4))
+    share = share_of(tokens * tiles.TILES, cores(device), SHARE.value)
+    return {"tokens": tokens, "share": share, "pieces": cdiv(tokens * tiles.TILES, share), "N": n, "CUT": tiles}
+
+
+@triton.jit
+def load_post(post: tl.tensor, comb: tl.tensor, rows: Range, N: tl.constexpr, MOST: tl.constexpr) -> tl.tuple:
+    """The tables of at most MOST tokens, for `post_weights`."""
+    return load_table(post, rows, N, MOST), load_table(comb, rows, N * N, MOST)
+
+
+@triton.jit
+def post_weights(tables: tl.tuple, row: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """One token's weights, in the order of `apply_post`."""
+    post, comb = tables
+    return scalars_of(comb, row * (N * N), N * N) + scalars_of(post, row * N, N)
+
+
+@triton.jit
+def _take(piece: tl.tensor, tokens: tl.tensor, share: tl.tensor, CUT: tl.constexpr) -> tl.tuple:
+    """A piece's first token and how many it touches, then the start and the end of its tiles, counted from there."""
+    first, count = share_range(piece, tl.cast(tokens, tl.int64) * CUT.TILES, share)
+    start = (first % CUT.TILES).to(tl.int32)
+    return first // CUT.TILES, tl.cdiv(start + count, CUT.TILES), start, start + count
+
+
+@triton.jit(do_not_specialize=["tokens", "share", "pieces"])
+def post_kernel(
+    x: tl.tensor,
+    f: tl.tensor,
+    post: tl.tensor,
+    comb: tl.tensor,
+    out: tl.tensor,
+    fn: tl.tensor,
+    fn_parts: tl.tensor,
+    units: tl.tensor,
+    tokens: tl.tensor,
+    share: tl.tensor,
+    pieces: tl.tensor,
+    N: tl.constexpr,
+    CUT: tl.constexpr,
+    PARTS: tl.constexpr,
+    FN_CUT: tl.constexpr,
+) -> None:
+    """out[j] = sum_i comb[i, j] * x[i] + post[j] * f, for x and out [tokens, N, D] and f [tokens, D].
+
+    The tiles of all tokens form `pieces` runs of `share`, so that a few long tokens still reach many cores.
+    Where hc_pre follows, PARTS and FN_CUT are for `split_fn`, which then runs here to save decoding a launch.
+    """
+    for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
+        first, count, start, end = _take(piece, tokens, share, CUT)
+        tables = load_post(post, comb, Range(first, count), N, SHARE)
+        for work in range(start, end):
+            row, tile = work // CUT.TILES, work % CUT.TILES
+            sources = rows_of(load_streams(x, first + row, tile, N, CUT)) + (load_tile(f, first + row, tile, CUT),)
+            store_tiles(out, first + row, tile, apply_post(sources, post_weights(tables, row, N)), CUT)
+    if PARTS is not None:
+        # If a quarter of the programs or more got no tile, they do it meanwhile.
+        split_fn(fn, fn_parts, units, pieces if pieces <= tl.num_programs(0) * 3 // 4 else 0, PARTS, FN_CUT)
+
+
+@triton.jit(do_not_specialize=["tokens", "share", "pieces"])
+def post_backward_kernel(
+    grad_out: tl.tensor,
+    post: tl.tensor,
+    comb: tl.tensor,
+    grad_x: tl.tensor,
+    grad_f: tl.tensor,
+    tokens: tl.tensor,
+    share: tl.tensor,
+    pieces: tl.tensor,
+    N: tl.constexpr,
+    CUT: tl.constexpr,
+) -> None:
+    """grad_x[i] = sum_j comb[i, j] * grad_out[j] and grad_f = sum_j post[j] * grad_out[j], tiled as `post_kernel`."""
+    for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
+        first, count, start, end = _take(piece, tokens, share, CUT)
+        tables = load_post(post, comb, Range(first, count), N, SHARE)
+        for work in range(start, end):
+            row, tile = work // CUT.TILES, work % CUT.TILES
+            given = rows_of(load_streams(grad_out, first + row, tile, N, CUT))
+            grads = source_gradients(given, post_weights(tables, row, N))
+            store_tiles(grad_x, first + row, tile, grads[:N], CUT)
+            store_tiles(grad_f, first + row, tile, grads[N:], CUT)

@@ -65,6 +65,7 @@ _PRE = [
     _MINDSPEED,
     Case("norm, decode", 3, _BF16, {"width": 7168}, norm=True),
     Case("norm", _PRIME, _F32, {"width": 2560}, norm=True, copies=4),
+    Case("norm, 3 streams, odd width", _PRIME, _F32, {"n": 3, "width": 1001}, norm=True, copies=4),
 ]
 _MATRICES = [
     Case("wide", 701, _F32, {"rows": 12, "columns": 29, "spaced": True}),

@@ -40,8 +40,8 @@ class Pairing:
         return self.LEFT * self.pitch + self.RIGHT
 
     def room(self, beside: Tensor, tokens: int) -> Tensor:
-        """Memory for the products of whole tiles."""
-        return empty(beside, cdiv(tokens, self.TOKENS) * self.TOKENS * self.stride)
+        """Memory for the products of whole groups, which are whole tiles too."""
+        return empty(beside, cdiv(tokens, GATHERED.value) * GATHERED.value * self.stride)
 
 
 def source_pairings(n: int, right: int) -> tuple[Pairing, Pairing]:
@@ -106,21 +106,17 @@ def _gather(
     N: tl.constexpr,
     PAIRING: tl.constexpr,
 ) -> None:
-    first, count = rows
-    token, left = tl.arange(0, GATHERED)[:, None, None], tl.arange(0, PAIRING.LEFT)[None, :, None]
+    """Whole blocks are read for a whole group, since a load without a mask can run ahead."""
+    LEFT: tl.constexpr = PAIRING.LEFT
+    token, left = tl.arange(0, GATHERED)[:, None, None], tl.arange(0, LEFT)[None, :, None]
     right = tl.arange(0, BLOCK)[None, None, :]
-    mask = (token < count) & (right < N) if N < BLOCK else token < count
-    total = zeros(GATHERED * PAIRING.LEFT * BLOCK).reshape(GATHERED, PAIRING.LEFT, BLOCK)
+    total = zeros(GATHERED * LEFT * BLOCK).reshape(GATHERED, LEFT, BLOCK)
     for piece in range(slices):
-        at = (
-            products
-            + (tl.cast(piece, tl.int64) * slice_tokens + first + token) * PAIRING.stride
-            + left * PAIRING.pitch
-            + right
-        )
+        first = tl.cast(piece, tl.int64) * slice_tokens + rows.first
         for part in tl.static_range(PAIRING.RIGHT // N):
-            total += tl.load(at + part * N, mask=mask, other=0.0)
-    tl.store(out + ((first + token) * PAIRING.LEFT + left) * N + right, fresh(total), mask=mask)
+            total += tl.load(products + (first + token) * PAIRING.stride + left * PAIRING.pitch + part * N + right)
+    mask = (token < rows.length) & (right < N) if N < BLOCK else token < rows.length
+    tl.store(out + ((rows.first + token) * LEFT + left) * N + right, fresh(total), mask=mask)
 
 
 @triton.jit(do_not_specialize=["tokens", "slice_tokens", "slices"])

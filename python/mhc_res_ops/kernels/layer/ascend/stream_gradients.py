@@ -147,27 +147,28 @@ def _write_gradients(
         norm_share = zeros(CUT.SIZE)
         for row in range(tl.cast(core, tl.int32), count, VECTOR_CORES):
             token, pre = first + row, scalars_of(of_stats, row * SHAPE.stats.length + SHAPE.stats.pre, N)
-            own = row * FACTORS.length
-            x, grad = (
-                rows_of(widen(load_streams(tensors.streams, token, tile, N, CUT))),
-                widen(load_tile(tensors.grad_y, token, tile, CUT)),
-            )
+            factors = row * FACTORS.length
+            x = rows_of(widen(load_streams(tensors.streams, token, tile, N, CUT)))
+            grad = widen(load_tile(tensors.grad_y, token, tile, CUT))
             rest = load_streams(through_fn, row, 0, N, BUFFERED)
             if tensors.grad_out is not None:
                 rest += widen(load_streams(tensors.grad_out, token, tile, N, CUT))
             if norm_weight is not None:
-                of_dy, of_y = scalar_at(of_factors, own + FACTORS.of_dy), scalar_at(of_factors, own + FACTORS.of_y)
+                of_dy, of_y = scalar_at(of_factors, factors + FACTORS.of_dy), scalar_at(of_factors, factors + FACTORS.of_y)
                 grad, share = norm_backward(weighted_sum(x, pre), grad, weight, of_dy, of_y)
                 norm_share += share
-            grads = collapse_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, own + FACTORS.of_x))
-            if FUSED is not None:
+            grads = collapse_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, factors + FACTORS.of_x))
+            if FUSED is None:
+                store_tiles(tensors.grad_x, token, tile, grads, CUT)
+            else:
+                of_sources = source_gradients(grads, post_weights(tables, row, N))
+                store_tiles(tensors.grad_f, token, tile, of_sources[N:], CUT)
+                store_tiles(tensors.grad_x, token, tile, of_sources[:N], CUT)
+                # The parts come last: they need few buffers, so the next token's loads may start meanwhile.
                 for j in tl.static_range(N):
                     parts = parts_of(grads[j], grad_parts.dtype.element_ty)
                     for k in tl.static_range(len(parts)):
                         store_tiles(grad_parts, (row * len(parts) + k) * N + j, 0, (parts[k],), BUFFERED)
-                grads = source_gradients(grads, post_weights(tables, row, N))
-                store_tiles(tensors.grad_f, token, tile, grads[N:], CUT)
-            store_tiles(tensors.grad_x, token, tile, grads[:N], CUT)
         if norm_weight is not None:
             store_tiles(tensors.norm_shares, first // TOKENS * VECTOR_CORES + core, tile, (fresh(norm_share),), CUT)
 

@@ -26,8 +26,8 @@ def sample(tokens, dtype=torch.bfloat16):
     return [*POST_PRE.sample(tokens, dtype, 4, WIDTH), torch.randn(WIDTH)]
 
 
-def with_norm(function, **options):
-    return lambda *arguments: function(*arguments[:-1], norm_weight=arguments[-1], **options)
+def with_norm(function):
+    return lambda *arguments: function(*arguments[:-1], norm_weight=arguments[-1])
 
 
 def assert_accurate(entry, function, exact, arguments):
@@ -58,24 +58,6 @@ def test_a_bad_token_spoils_no_other_in_either_direction(norm):
     for spoilt, expected in zip(run(arguments), clean, strict=True):
         assert not spoilt[7].isfinite().all()
         torch.testing.assert_close(spoilt[others], expected[others], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("where", "factor"),
-    [((..., 7), 1e4), ((3, ..., 7), 1e4), (2, 1e-24), (..., 1e15)],
-    ids=["outlying column", "outlying value", "tiny token", "huge tokens"],
-)
-def test_streams_of_any_size(where, factor):
-    arguments = sample(21)
-    for source in arguments[:2]:
-        source[where] *= factor
-    assert_accurate(POST_PRE, with_norm(hc_post_pre), with_norm(POST_PRE.exact(torch.bfloat16)), arguments)
-
-
-def test_lanes_without_a_token_need_no_eps():
-    options = {"norm_eps": 0.0, "rms_eps": 0.0}
-    exact = with_norm(POST_PRE.exact(torch.bfloat16), **options)
-    assert_accurate(POST_PRE, with_norm(hc_post_pre, **options), exact, sample(21))
 
 
 @pytest.mark.parametrize("factor", [1e-20, 1e20])

@@ -17,9 +17,11 @@ def _wide(x: Tensor) -> Tensor:
 
 def mhc_res(x: Tensor, h_res: Tensor) -> Tensor:
     """out[b*N + t] = sum_r h_res[r, t] * x[b*N + r]."""
-    streams = _wide(x).unflatten(0, (-1, len(h_res))).flatten(2)
+    tokens = _wide(x).unflatten(0, (-1, len(h_res))).transpose(1, 2)
+    # A product for each token. With one for all, the gradient of h_res would be a running sum too long for float32.
+    matrices = h_res.to(tokens.dtype).T.expand(*tokens.shape[:2], -1, -1)
     with torch.autocast(x.device.type, enabled=False):
-        return (h_res.to(streams.dtype).T @ streams).reshape(x.shape).to(x.dtype)
+        return (matrices @ tokens).transpose(1, 2).reshape(x.shape).to(x.dtype).contiguous()
 
 
 def hc_split_sinkhorn(
@@ -49,7 +51,8 @@ def hc_split_sinkhorn(
 
 
 def _rms_factor(x: Tensor, eps: float) -> Tensor:
-    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    """Not by rsqrt, whose gradient cubes the result: that leaves float32's range for values of 1e15 or 1e-15."""
+    return (x.square().mean(-1, keepdim=True) + eps).sqrt().reciprocal()
 
 
 def _mixes(x: Tensor, fn: Tensor, rms_eps: float) -> Tensor:

@@ -31,10 +31,10 @@ def hash_topk(
     A negative token id is padding, with weights 0. A token id or table entry out of range gives NaN routed weights.
     """
     require.tensor("router_logits", router_logits)
-    _check_table(tid2eid, beside=router_logits)
+    _check_table(tid2eid, router_logits.device)
     if router_logits.dim() != 2 or not 0 < router_logits.shape[1] <= MAX_ROWS:
         raise require.wrong_shape("router_logits", router_logits, "[T, E] with E from 1 to 2**30")
-    require.shaped("input_ids", input_ids, router_logits.shape[:1], router_logits, INTEGERS)
+    require.shaped("input_ids", input_ids, router_logits.shape[:1], router_logits.device, INTEGERS)
     require.integer("num_fused_shared_experts", num_fused_shared_experts, 0, MAX_CHOSEN - tid2eid.shape[1])
     scaling = require.number("routed_scaling_factor", routed_scaling_factor, least=1e-30)
     require.choice("scoring_func", scoring_func, ("sqrtsoftplus",))
@@ -55,8 +55,8 @@ def check_routing_table(tid2eid: Tensor, num_experts: int) -> None:
         )
 
 
-def _check_table(tid2eid: Tensor, beside: Tensor | None = None) -> None:
-    require.tensor("tid2eid", tid2eid, INTEGERS, beside)
+def _check_table(tid2eid: Tensor, device: torch.device | None = None) -> None:
+    require.tensor("tid2eid", tid2eid, INTEGERS, device)
     if tid2eid.dim() != 2 or not (0 < tid2eid.shape[0] <= MAX_ROWS and 0 < tid2eid.shape[1] <= MAX_CHOSEN):
         raise require.wrong_shape("tid2eid", tid2eid, f"[V, K] with V from 1 to 2**30 and K from 1 to {MAX_CHOSEN}")
 

@@ -113,17 +113,18 @@ def _check_streams(x: Tensor) -> tuple[int, int]:
 
 def _check_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> tuple[int, int]:
     n, width = _check_streams(x)
-    *batch, _, _ = x.shape
-    require.shaped("f", f, (*batch, width), x)
-    require.shaped("post", post, (*batch, n), x)
-    require.shaped("comb", comb, (*batch, n, n), x)
+    (*batch, _, _), device = x.shape, x.device
+    require.shaped("f", f, (*batch, width), device)
+    require.shaped("post", post, (*batch, n), device)
+    require.shaped("comb", comb, (*batch, n, n), device)
     return n, width
 
 
 def _check_projection(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, values: int, mixes: int, scales: int) -> None:
-    require.shaped("fn", fn, (mixes, values), x)
-    require.shaped("scale", scale, (scales,), x)
-    require.shaped("base", base, (mixes,), x)
+    device = x.device
+    require.shaped("fn", fn, (mixes, values), device)
+    require.shaped("scale", scale, (scales,), device)
+    require.shaped("base", base, (mixes,), device)
 
 
 def _checked_weights(
@@ -133,7 +134,7 @@ def _checked_weights(
     n, width = sizes
     _check_projection(x, fn, scale, base, values=n * width, mixes=(2 + n) * n, scales=SCALES)
     if norm_weight is not None:
-        require.shaped("norm_weight", norm_weight, (width,), x)
+        require.shaped("norm_weight", norm_weight, (width,), x.device)
     return fn, scale, base, norm_weight
 
 

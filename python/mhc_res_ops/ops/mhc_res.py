@@ -39,9 +39,9 @@ def mhc_res_einsum(x: Tensor, h_res: Tensor) -> Tensor:
 def _check(x: Tensor, h_res: Tensor) -> None:
     require.tensor("x", x)
     # Autocast hands out half-precision matrices beside float32 streams.
-    narrower = x.dtype == torch.float32 and getattr(h_res, "dtype", None) != torch.float32
+    narrower = (dtype := x.dtype) == torch.float32 and getattr(h_res, "dtype", None) != torch.float32
     autocast = narrower and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    require.tensor("h_res", h_res, require.FLOATS if autocast else (torch.float32, x.dtype), beside=x)
+    require.tensor("h_res", h_res, require.FLOATS if autocast else (torch.float32, dtype), x.device)
     square = h_res.shape
     if len(square) != 2 or square[0] != square[1] or not 1 <= square[0] <= MAX_STREAMS:
         raise require.wrong_shape("h_res", h_res, f"[N, N] with N from 1 to {MAX_STREAMS}")

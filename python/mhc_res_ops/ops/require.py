@@ -5,23 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_STRIDED = torch.strided
 _INTS = (int, torch.SymInt)
 _NUMBERS = (float, int, torch.SymFloat)
 
 
-def tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, beside: Tensor | None = None) -> None:
-    """`value` is a dense tensor of one of `dtypes`, on the same device as `beside`."""
+def tensor(
+    name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS, device: torch.device | None = None
+) -> None:
+    """`value` is a dense tensor of one of `dtypes`, on `device` if that is given."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
         raise TypeError(f"{name} must have dtype {allowed}, got {value.dtype}")
-    if value.layout is not torch.strided:
+    if value.layout is not _STRIDED:
         raise TypeError(f"{name} must have layout torch.strided, got {value.layout}")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on {beside.device} with the other tensors, got {value.device}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device} with the other tensors, got {value.device}")
 
 
 def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
@@ -30,11 +34,17 @@ def wrong_shape(name: str, value: Tensor, allowed: str) -> ValueError:
 
 
 def shaped(
-    name: str, value: Tensor, expected: tuple[int, ...], beside: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS
+    name: str, value: Tensor, expected: tuple[int, ...], device: torch.device, dtypes: tuple[torch.dtype, ...] = FLOATS
 ) -> None:
-    """`tensor`, of this shape."""
-    tensor(name, value, dtypes, beside)
-    if value.shape != expected:
+    """`tensor`, of this shape. Every call has several of these, so one test passes all that is right."""
+    if not (
+        isinstance(value, Tensor)
+        and value.dtype in dtypes
+        and value.layout is _STRIDED
+        and value.device == device
+        and value.shape == expected
+    ):
+        tensor(name, value, dtypes, device)
         raise wrong_shape(name, value, str(list(expected)))
 
 
@@ -50,9 +60,9 @@ def number(name: str, value: Any, least: float = 0.0) -> float:
 
     A kernel's plan holds its floats anyway, and Dynamo fails on a symbolic float that two checkpoints share.
     """
-    if type(value) is bool or not isinstance(value, _NUMBERS):
+    if type(value) is not float and (type(value) is bool or not isinstance(value, _NUMBERS)):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         constant: Any = torch.fx.experimental.symbolic_shapes.guard_scalar
         value, least = constant(value), constant(least)
     if not least <= value < math.inf:

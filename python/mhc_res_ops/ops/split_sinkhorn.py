@@ -40,8 +40,8 @@ def hc_split_sinkhorn(
     width = (2 + hc_mult) * hc_mult
     if mixes.shape[-1:] != (width,):
         raise require.wrong_shape("mixes", mixes, f"[..., {width}] with hc_mult = {hc_mult}")
-    require.shaped("hc_scale", hc_scale, (SCALES,), mixes)
-    require.shaped("hc_base", hc_base, (width,), mixes)
+    require.shaped("hc_scale", hc_scale, (SCALES,), mixes.device)
+    require.shaped("hc_base", hc_base, (width,), mixes.device)
     return _call(mixes, hc_scale, hc_base, hc_mult, sinkhorn_iters, eps, convention, requested())
 
 
@@ -56,7 +56,7 @@ def _reference(
     return reference.hc_split_sinkhorn(mixes, scale, base, n, iters, eps, convention=convention)
 
 
-def _empty_outputs(mixes: Tensor, n: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake(mixes: Tensor, n: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
     gate = (*mixes.shape[:-1], n)
     return mixes.new_empty(gate), mixes.new_empty(gate), mixes.new_empty((*gate, n))
 
@@ -66,9 +66,7 @@ def _hc_split_sinkhorn(
 ) -> tuple[Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.split_sinkhorn as kernels
 
-    outputs = _empty_outputs(mixes, n)
-    kernels.forward(mixes, scale, base, *outputs, kernels.Options(n, iters, eps, convention))
-    return outputs
+    return kernels.forward(mixes, scale, base, kernels.Options(n, iters, eps, convention))
 
 
 def _fake_backward(mixes: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -105,7 +103,7 @@ _call = register(
     Definition(
         kernel=_hc_split_sinkhorn,
         reference=_reference,
-        fake=_empty_outputs,
+        fake=_fake,
         gradients=_gradients,
         outputs=("pre", "post", "comb"),
         item_dims={"mixes": 1},

@@ -125,7 +125,7 @@ def test_a_float32_token_whose_squares_underflow(kernels, tokens, factor):
 
 @pytest.mark.parametrize("factor", [1e-15, 1, 1e15])
 @pytest.mark.parametrize("entry", [PRE, POST_PRE], ids=lambda entry: entry.name)
-def test_norm_without_eps_at_any_scale(kernels, entry, factor):
+def test_norm_without_eps_at_any_scale(backend, entry, factor):
     """Lanes without a token then have an infinite factor, and a real token's is too large or small to be cubed."""
     arguments = list(entry.sample(5, torch.float32))
     for index in range(1 if entry is PRE else 2):

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mhc_res_ops
 from mhc_res_ops import mhc_res, mhc_res_einsum, reference
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.cli.entries import ENTRIES
@@ -46,6 +47,11 @@ def test_any_shape(kernels, n, batch, tokens, width, dtype, narrow_h):
 @pytest.mark.parametrize(("batch", "tokens", "width"), [(2, 33, 1027), (70001, 1, 3)])
 def test_long_and_many_streams(kernels, batch, tokens, width):
     assert_accurate(ENTRY, ENTRY.sample(tokens, torch.float32, batch, 4, width))
+
+
+def test_the_reference_sums_a_long_gradient_accurately():
+    with mhc_res_ops.backend("reference"):
+        assert_accurate(ENTRY, ENTRY.sample(1500, torch.float32, 1, 4, 1024))
 
 
 @pytest.mark.parametrize(("n", "width"), [(2, 1), (3, 5), (3, 33), (4, 101), (6, 16), (8, 3)])

@@ -25,7 +25,10 @@ class Weights(NamedTuple):
     norm_weight: Tensor | None = None
 
     def contiguous(self) -> "Weights":
-        return Weights(*[None if weight is None else weight.contiguous() for weight in self])
+        for weight in self:
+            if weight is not None and not weight.is_contiguous():
+                return Weights(*[None if each is None else each.contiguous() for each in self])
+        return self
 
 
 class Options(NamedTuple):

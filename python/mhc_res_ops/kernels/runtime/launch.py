@@ -6,10 +6,9 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.accelerator import current_device_index
 
 from .chip import ASCEND, per_chip
-from .private import Direct, direct, hooked
+from .private import Direct, current_device, direct, hooked
 
 
 @functools.cache
@@ -75,7 +74,7 @@ class Launch:
                 traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
                 last = x
         traits.append(index := last.get_device())
-        if (found := self.known.get(key := tuple(traits))) and index == current_device_index() and not hooked():
+        if (found := self.known.get(key := tuple(traits))) and index == current_device() and not hooked():
             launcher, stream, handles = found
             launcher(self.grid, 1, 1, stream(index), *handles, *addresses, *self.values)
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..common.blocks import as_rows
 from ..common.mixing_weights import BACKWARD_GROUP, FORWARD_GROUP
 from ..common.partials import sum_partials
-from ..runtime import Launch, cdiv, empty, plan, programs
+from ..runtime import Launch, allocate, buffer, cdiv, empty, plan, programs
 from .kernels import split_sinkhorn_backward_kernel, split_sinkhorn_kernel
 
 
@@ -36,14 +36,15 @@ def _plan(device: torch.device, tokens: int, options: Options, backward: bool, *
     )
 
 
-def forward(
-    mixes: Tensor, scale: Tensor, base: Tensor, pre: Tensor, post: Tensor, comb: Tensor, options: Options
-) -> None:
-    """Fill the contiguous `pre`, `post` and `comb`."""
-    width = mixes.shape[-1]
+def forward(mixes: Tensor, scale: Tensor, base: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """pre, post and comb."""
+    (*batch, width), n, dtype = mixes.shape, options.n, mixes.dtype
+    gate = buffer((*batch, n), dtype)
+    pre, post, comb = allocate(mixes, (gate, gate, buffer((*batch, n, n), dtype)))
     rows, stride = as_rows(mixes, width)
     launch = _plan(mixes.device, mixes.numel() // width, options, backward=False, mixes_stride=stride)
     launch(mixes=rows, scale=scale.contiguous(), base=base.contiguous(), pre=pre, post=post, comb=comb)
+    return pre, post, comb
 
 
 def backward(

@@ -154,7 +154,10 @@ def _write_gradients(
             if tensors.grad_out is not None:
                 rest += widen(load_streams(tensors.grad_out, token, tile, N, CUT))
             if norm_weight is not None:
-                of_dy, of_y = scalar_at(of_factors, factors + FACTORS.of_dy), scalar_at(of_factors, factors + FACTORS.of_y)
+                of_dy, of_y = (
+                    scalar_at(of_factors, factors + FACTORS.of_dy),
+                    scalar_at(of_factors, factors + FACTORS.of_y),
+                )
                 grad, share = norm_backward(weighted_sum(x, pre), grad, weight, of_dy, of_y)
                 norm_share += share
             grads = collapse_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, factors + FACTORS.of_x))

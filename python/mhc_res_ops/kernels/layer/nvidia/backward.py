@@ -27,7 +27,8 @@ def backward(
     weights = weights.contiguous()
     fn, norm_weight = weights.fn, weights.norm_weight
     tokens, n, width = x.shape[:-2].numel(), x.shape[-2], x.shape[-1]
-    inputs, strides = readable(sources, n, width)
+    sources, strides = readable(sources, n, width)
+    inputs = {"x": sources.x, "f": sources.f, "post": sources.post, "comb": sources.comb}
     grad_y = x.new_zeros(width).expand(tokens, width) if grads.y is None and fn is not None else grads.y
     grad_y, y_stride, _ = as_streams(grad_y, 1, width)
     grad_out, token_stride, stream_stride = as_streams(grads.out, n, width)
@@ -63,7 +64,7 @@ def backward(
         written = {"grad_x": grad_x, "grad_f": grad_f, "token_partials": token_partials}
         for chunk in run.chunks:
             if chunk.through_fn:
-                chunk.through_fn(x=inputs["x"], fn=fn, prepared=prepared, factors=factors, through_fn=through_fn)
+                chunk.through_fn(x=sources.x, fn=fn, prepared=prepared, factors=factors, through_fn=through_fn)
                 chunk.sources(through_fn=through_fn, **given, **written)
             elif fn is None:
                 chunk.sources(**given, **written)

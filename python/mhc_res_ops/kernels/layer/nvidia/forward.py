@@ -176,27 +176,26 @@ def _plan(
 
 
 def post(sources: Sources) -> Tensor:
-    x = sources.x
-    *_, n, width = shape = x.shape
-    inputs, strides = readable(sources, n, width)
+    *_, n, width = shape = sources.x.shape
+    (x, f, post, comb), strides = readable(sources, n, width)
     out = empty(x, *shape, dtype=x.dtype)
-    plan_post(x.device, x.numel() // (n * width), n, width, strides)(out=out, **inputs)
+    plan_post(x.device, x.numel() // (n * width), n, width, strides)(x=x, f=f, post=post, comb=comb, out=out)
     return out
 
 
 def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
-    x, shape = sources.x, sources.x.shape
-    inputs, strides = readable(sources, shape[-2], shape[-1])
+    shape = sources.x.shape
+    (x, f, post, comb), strides = readable(sources, shape[-2], shape[-1])
     fn, scale, base, norm_weight = weights.contiguous()
     assert fn is not None
-    with_post, norm = sources.f is not None, norm_weight is not None
+    with_post, norm = f is not None, norm_weight is not None
     launches = _plan(x.device, x.dtype, shape, fn.shape[0], strides, with_post, norm, options)
     out, y, next_post, next_comb, stats, partials, counters = allocate(x, launches.buffers)
     prepared = launches.prepare(x, fn, counters) if launches.prepare else None
     for project, collapse in launches.chunks:
-        project(fn=fn, prepared=prepared, out=out, partials=partials, counters=counters, **inputs)
+        project(x=x, f=f, post=post, comb=comb, fn=fn, prepared=prepared, out=out, partials=partials, counters=counters)
         collapse(
-            x=out if with_post else inputs["x"],
+            x=out if with_post else x,
             scale=scale,
             base=base,
             norm_weight=norm_weight,

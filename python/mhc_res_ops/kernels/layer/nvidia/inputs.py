@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...common.blocks import as_rows
+from ...runtime import plan
 from ..arguments import Sources
 from ..shape import Shape, shape_of
 
@@ -47,13 +48,21 @@ def as_streams(x: Tensor | None, n: int, width: int) -> tuple[Tensor | None, int
     return x.clone(memory_format=torch.contiguous_format), n * width, width
 
 
-def readable(sources: Sources, n: int, width: int) -> tuple[dict[str, Tensor | None], SourceStrides]:
-    """The sources by name, for a launch, and their strides."""
-    x, token, stream = as_streams(sources.x, n, width)
-    if sources.f is None:
-        return {"x": x}, SourceStrides(token, stream)
-    f, f_stride, _ = as_streams(sources.f, 1, width)
-    (post, post_stride), (comb, comb_stride) = as_rows(sources.post, n), as_rows(sources.comb, n * n)
-    return {"x": x, "f": f, "post": post, "comb": comb}, SourceStrides(
-        token, stream, f_stride, post_stride, comb_stride
-    )
+@plan
+def _contiguous_strides(n: int, width: int, with_post: bool) -> SourceStrides:
+    return SourceStrides(n * width, width, width, n, n * n) if with_post else SourceStrides(n * width, width)
+
+
+def readable(sources: Sources, n: int, width: int) -> tuple[Sources, SourceStrides]:
+    """The sources, copied where need be, and their strides."""
+    x, f, post, comb = sources
+    if f is None or post is None or comb is None:
+        if x.is_contiguous():  # the usual case, in the least time
+            return sources, _contiguous_strides(n, width, False)
+        x, token, stream = as_streams(x, n, width)
+        return Sources(x), SourceStrides(token, stream)
+    if x.is_contiguous() and f.is_contiguous() and post.is_contiguous() and comb.is_contiguous():
+        return sources, _contiguous_strides(n, width, True)
+    (x, token, stream), (f, f_stride, _) = as_streams(x, n, width), as_streams(f, 1, width)
+    (post, post_stride), (comb, comb_stride) = as_rows(post, n), as_rows(comb, n * n)
+    return Sources(x, f, post, comb), SourceStrides(token, stream, f_stride, post_stride, comb_stride)

@@ -62,6 +62,11 @@ def dot_floats(a: tl.tensor, b: tl.tensor, total: tl.tensor, SYMMETRIC: tl.const
 
 
 @triton.jit
+def _narrow_all(tiles: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    return [tile.to(dtype) for tile in tiles]
+
+
+@triton.jit
 def weighted_sums(
     tiles: tl.tuple,
     weights: tl.tuple,
@@ -79,6 +84,4 @@ def weighted_sums(
         earlier, sums = sums, ()
         for j in tl.static_range(COUNT):
             sums += (terms[j] if i == 0 else earlier[j] + terms[j],)
-    if ROUND_TO is not None:
-        sums = [total.to(ROUND_TO) for total in sums]
-    return sums
+    return sums if ROUND_TO is None else _narrow_all(sums, ROUND_TO)

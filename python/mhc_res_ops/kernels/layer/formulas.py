@@ -22,8 +22,11 @@ def apply_post(sources: tl.tuple, weights: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def source_gradients(grads: tl.tuple, weights: tl.tuple) -> tl.tuple:
-    """The gradients of `apply_post`'s sources, given those of its streams, in float32."""
-    return weighted_sums(grads, weights, COUNT=len(grads) + 1, TILE_STEP=1, SUM_STEP=len(grads))
+    """The gradients of `apply_post`'s sources, given those of its streams, in float32.
+
+    `weights` has a row for each source whose gradient is wanted.
+    """
+    return weighted_sums(grads, weights, COUNT=len(weights) // len(grads), TILE_STEP=1, SUM_STEP=len(grads))
 
 
 @triton.jit

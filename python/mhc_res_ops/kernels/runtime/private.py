@@ -27,7 +27,7 @@ from .chip import ASCEND
 # How many TorchDispatchModes are watching. They would not see `bare_allocator`, which goes around the dispatcher.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
-# The index of the current device. The public call takes longer, which counts on NVIDIA: it is made several times a call.
+# The index of the current device. An op asks several times, and on NVIDIA the public call takes longer.
 current_device = torch._C._cuda_getDevice if torch.version.cuda else torch.accelerator.current_device_index
 
 # With this set, triton-ascend may answer a launch with a kernel that was compiled for other tiles and another grid.

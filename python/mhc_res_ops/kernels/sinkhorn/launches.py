@@ -46,8 +46,7 @@ def _plan(device: torch.device, shape: torch.Size, iters: int, backward: bool, *
         columns=columns,
         iters=iters,
         LAYOUT=layout,
-        **strides,
-        **({"SEGMENT": SEGMENT} if backward else {}),
+        **strides | ({"SEGMENT": SEGMENT} if backward else {}),
     )
     kept_rows = 0 if layout.RESIDENT else cdiv(rows, layout.ROWS) * layout.ROWS * (2 if backward else 1)
     potentials = min(iters, SEGMENT) + cdiv(iters, SEGMENT)

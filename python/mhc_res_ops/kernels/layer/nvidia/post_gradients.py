@@ -31,15 +31,16 @@ def post_backward(
     N: tl.constexpr = len(grads)
     in_run = Range(rows.first - run.first, rows.length)
     partial = token_partials + piece * tl.cast(run.length, tl.int64) * (N * N + N)
-    of_sources, grad_comb = source_gradients(grads, weights), ()
-    for i in tl.static_range(N):
+    grad_x, grad_comb = (), ()
+    for i in tl.static_range(N):  # a source at a time, which takes the fewest registers
+        grad_x += source_gradients(grads, weights[i * N : (i + 1) * N])
         for j in tl.static_range(N):
             grad_comb += (tl.sum(widen(tiles[i]) * grads[j], 1),)
-    store_tiles(grad_f, place, of_sources[N:], SHAPE)
+    store_tiles(grad_f, place, source_gradients(grads, weights[N * N :]), SHAPE)
     store_weights(partial, N * N, in_run, grad_comb)
     grad_post = [tl.sum(widen(tiles[N]) * grad, 1) for grad in grads]
     store_weights(partial + tl.cast(run.length, tl.int64) * (N * N), N, in_run, grad_post)
-    return of_sources[:N]
+    return grad_x
 
 
 @triton.jit(do_not_specialize=["first_token", "tokens", "first_tile", "tiles", "groups"])

@@ -16,7 +16,6 @@ from .tiles import (
     load_tile,
     rows_of,
     scalars_of,
-    share_of,
     share_range,
     store_tiles,
     vector_cut,
@@ -32,8 +31,10 @@ def post_arguments(device: torch.device, tokens: int, n: int, width: int, itemsi
     """Of either kernel. `itemsize` is the larger of x's and f's."""
     # A column has each source and result twice, so that copies run ahead; each sum and its next term; and a few more.
     tiles = vector_cut(width, ROOM // ((2 * n + 1) * 2 * itemsize + (2 * n + 4) * 4))
-    share = share_of(tokens * tiles.TILES, cores(device), SHARE.value)
-    return {"tokens": tokens, "share": share, "pieces": cdiv(tokens * tiles.TILES, share), "N": n, "CUT": tiles}
+    count, programs = tokens * tiles.TILES, cores(device)
+    # The share that leaves the busiest core least to do. Fetching its weights takes about a quarter of a tile's time.
+    share = min(range(1, SHARE.value + 1), key=lambda share: cdiv(count, share * programs) * (share + 0.25))
+    return {"tokens": tokens, "share": share, "pieces": cdiv(count, share), "N": n, "CUT": tiles}
 
 
 @triton.jit

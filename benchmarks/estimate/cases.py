@@ -61,6 +61,7 @@ def layer(
 
 LAYER = [
     *map(layer, ["hc_pre", "hc_post", "hc_post_pre", "hc_head"]),
+    layer("hc_post_pre", norm=True),
     layer("hc_post_pre", tokens=32, backward=False),
 ]
 OTHER_OPS = [

@@ -157,7 +157,8 @@ def svd_factors(x: Tensor, rank: int | None, lift: bool) -> tuple[Tensor, Tensor
     signs, short = valid, (u.mT if x.shape[-2] < x.shape[-1] else vh).detach()
     if short.numel():
         signs = valid.where(short.amax(-1) >= -short.amin(-1), -valid)
-    u, s, vh = with_gradient(_wide(x), u * signs[..., None, :], s * valid, vh * signs[..., None], lift)
+    u, s, vh = u * signs[..., None, :], s * valid, vh * signs[..., None]
+    u, s, vh = with_gradient(_wide(x), u, s, vh, lift, float16=x.dtype == torch.float16)
     factors = u[..., :rank], s[..., :rank], vh[..., :rank, :]
     u, s, vh = (factor.to(x.dtype, copy=True, memory_format=torch.contiguous_format) for factor in factors)
     return u, s, vh

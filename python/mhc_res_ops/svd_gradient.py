@@ -1,4 +1,4 @@
-"""The SVD's gradient, in plain PyTorch. kernels/svd_backward.py computes the same.
+"""The SVD's gradient, in plain PyTorch. kernels/svd/gradient.py computes the same.
 
 It is that of torch.linalg.svd, which divides by the singular values and by their differences, with two changes for
 matrices of short rank:
@@ -8,7 +8,7 @@ matrices of short rank:
   us, although the gradient of x depends on them. So a call that autograd records gets lifted values.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,27 @@ from torch import Tensor
 LARGEST_OF_ZEROS = 2.0**-48
 
 
-def _lifted(s: Tensor, precision: torch.dtype) -> Tensor:
+class Float16Floor(NamedTuple):
+    """Float16 would round the usual floor to few bits or to zero. So there, a larger value stands for the largest."""
+
+    gain: float = 2.0**13  # the floor rises to one ulp of float16, and so stays within the rounding of the largest,
+    least: float = 1.0  # but is never under float16's smallest number,
+    most: float = 2.0**10  # and need not rise past its smallest normal one. This also serves for a zero matrix.
+
+
+FLOAT16_FLOOR = Float16Floor()
+
+
+def _lifted(s: Tensor, precision: torch.dtype, float16: bool) -> Tensor:
     """The descending `s` [..., k], raised to a floor that falls from one ulp of the largest value towards half of one.
 
     Smaller values are rounding noise. The slope keeps them apart, where LAPACK would make them all equal.
     """
     k, largest = s.shape[-1], s[..., :1]
     slope = torch.finfo(precision).eps * (1 - torch.arange(k, dtype=s.dtype, device=s.device) / (2 * k))
+    if float16:
+        raised = (largest * FLOAT16_FLOOR.gain).clamp(FLOAT16_FLOOR.least, FLOAT16_FLOOR.most)
+        largest = torch.maximum(largest, raised).masked_fill(largest == 0, FLOAT16_FLOOR.most)
     return torch.maximum(s, largest.masked_fill(largest == 0, LARGEST_OF_ZEROS) * slope)
 
 
@@ -53,8 +67,10 @@ class _Factors(torch.autograd.Function):
     """Passes on the factors of x, and sends their gradients straight to x."""
 
     @staticmethod
-    def forward(x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool) -> tuple[Tensor, Tensor, Tensor]:
-        return u.clone(), _lifted(s, x.dtype) if lift else s.clone(), vh.clone()
+    def forward(
+        x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool, float16: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return u.clone(), _lifted(s, x.dtype, float16) if lift else s.clone(), vh.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -64,24 +80,31 @@ class _Factors(torch.autograd.Function):
     def backward(ctx: Any, grad_u: Tensor, grad_s: Tensor, grad_vh: Tensor) -> tuple[Tensor | None, ...]:
         u, s, vh = ctx.saved_tensors
         with torch.autocast(u.device.type, enabled=False):
-            return _gradient(u, s, vh, grad_u, grad_s, grad_vh), None, None, None, None
+            return _gradient(u, s, vh, grad_u, grad_s, grad_vh), None, None, None, None, None
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool) -> tuple[Any, int]:
+    def vmap(
+        info: Any, dims: Any, x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool, float16: bool
+    ) -> tuple[Any, int]:
         """Inside `vmap`, x does not show that it requires grad. Here it does."""
         x, u, s, vh = (each.movedim(dim, 0) for each, dim in zip((x, u, s, vh), dims, strict=False))
-        return with_gradient(x, u, s, vh, lift), 0
+        return with_gradient(x, u, s, vh, lift, float16), 0
 
     @staticmethod
-    def jvp(ctx: Any, of_x: Tensor, of_u: Tensor, of_s: Tensor, of_vh: Tensor, of_lift: None) -> tuple[Tensor, ...]:
+    def jvp(ctx: Any, of_x: Tensor, of_u: Tensor, of_s: Tensor, of_vh: Tensor, *of_flags: None) -> tuple[Tensor, ...]:
         """Forward mode stays torch's."""
         return of_u, of_s, of_vh
 
 
-def with_gradient(x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The whole factors of x, with this file's gradient. S is lifted with `lift`, or if autograd records the call."""
+def with_gradient(
+    x: Tensor, u: Tensor, s: Tensor, vh: Tensor, lift: bool, float16: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole factors of x, with this file's gradient. S is lifted with `lift`, or if autograd records the call.
+
+    `float16` says that the caller will round the factors to that.
+    """
     if torch.compiler.is_dynamo_compiling():
         # Dynamo's copy of an autograd.Function has second derivatives of zero. So a compiled `reference.svd` keeps
         # torch's gradient. Dynamo does not look inside the op `svd`, which gets this one.
         return u, s, vh
-    return _Factors.apply(x, u, s, vh, lift or (torch.is_grad_enabled() and x.requires_grad))
+    return _Factors.apply(x, u, s, vh, lift or (torch.is_grad_enabled() and x.requires_grad), float16)

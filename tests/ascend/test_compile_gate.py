@@ -38,7 +38,7 @@ SCALAR_WORK = {
     "hash_topk_backward_kernel": {"gathered access": TABLE, "scalar buffer access": TABLE},
     "svd_on_chip_kernel": {"scalar buffer access": CONVERGENCE},
     "svd_start_kernel": {"scalar buffer access": PEAK},
-    "svd_blocks_kernel": {"scalar read": STAMPS, "scalar read in a loop": STAMPS, "scalar buffer access": CONVERGENCE},
+    "svd_phase_kernel": {"scalar read": STAMPS, "scalar read in a loop": STAMPS, "scalar buffer access": CONVERGENCE},
     "svd_finish_kernel": {
         "scalar read": STAMPS,
         "scalar read in a loop": STAMPS,

@@ -1,5 +1,8 @@
 """Batched singular value decomposition."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -41,27 +44,40 @@ def _check(x: Tensor) -> tuple[int, str | None]:
     return side, requested() if 0 < side <= SVD_MAX_SIDE else "reference"
 
 
-def _shapes(x: Tensor, rank: int | None) -> tuple[tuple[int, ...], ...]:
+def _shapes(shape: torch.Size, rank: int | None) -> tuple[tuple[int, ...], ...]:
     """Of U, S and Vh. Without a `rank` there are all values and no vectors."""
-    *batch, m, n = x.shape
+    *batch, m, n = shape
     return (*batch, m, rank or 0), (*batch, rank or min(m, n)), (*batch, rank or 0, n)
 
 
+def _whole_shapes(shape: torch.Size, keep: bool) -> tuple[tuple[int, ...], ...]:
+    """Of the whole of U, S and Vh, which are float32. They are empty unless the kernels' backward will need them."""
+    return _shapes(shape, min(shape[-2:])) if keep else ((*shape[:-2], 0),) * 3
+
+
 def _empty_whole(x: Tensor, keep: bool) -> list[Tensor]:
-    """Room for the whole of U, S and Vh in float32, if the kernels' backward will need them."""
-    shapes = _shapes(x, min(x.shape[-2:])) if keep else ((*x.shape[:-2], 0),) * 3
-    return [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    return [x.new_empty(shape, dtype=torch.float32) for shape in _whole_shapes(x.shape, keep)]
 
 
 def _fake(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, ...]:
-    return *map(x.new_empty, _shapes(x, rank)), *_empty_whole(x, keep and not takes_reference(backend, x.device))
+    whole = _empty_whole(x, keep and not takes_reference(backend, x.device))
+    return *map(x.new_empty, _shapes(x.shape, rank)), *whole
 
 
 def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, ...]:
     if rank is not None:
         return *reference.svd_factors(x, rank, lift=keep), *_empty_whole(x, keep=False)
-    u_shape, _, vh_shape = _shapes(x, None)
+    u_shape, _, vh_shape = _shapes(x.shape, None)
     return x.new_empty(u_shape), reference.svdvals(x), x.new_empty(vh_shape), *_empty_whole(x, keep=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _results(shape: torch.Size, dtype: torch.dtype, rank: int | None, keep: bool) -> tuple[Any, ...]:
+    """What the kernels allocate."""
+    from ..kernels.runtime import buffer
+
+    leading = [buffer(each, dtype) for each in _shapes(shape, rank)]
+    return *leading, *(buffer(each, torch.float32) for each in _whole_shapes(shape, keep))
 
 
 def _svd(
@@ -70,18 +86,7 @@ def _svd(
     """The leading factors; then, with `keep`, the whole ones. Only a call that autograd records has `keep`."""
     import mhc_res_ops.kernels.svd as kernels
 
-    u, s, vh = map(x.new_empty, _shapes(x, rank))
-    whole_u, whole_s, whole_vh = _empty_whole(x, keep)
-    if not keep:
-        kernels.decompose(x, u, s, vh)
-        return u, s, vh, whole_u, whole_s, whole_vh
-    kernels.decompose(x, whole_u, whole_s, whole_vh)
-    if rank is None:
-        s.copy_(whole_s)
-    else:
-        kernels.lift(whole_s, s)
-        for result, whole in (u, whole_u), (vh, whole_vh):
-            result.copy_(whole.as_strided(result.shape, whole.stride()))
+    u, s, vh, whole_u, whole_s, whole_vh = kernels.forward(x, _results(x.shape, x.dtype, rank, keep), keep)
     return u, s, vh, whole_u, whole_s, whole_vh
 
 

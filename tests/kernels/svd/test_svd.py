@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 import mhc_res_ops as ops
 from mhc_res_ops.cli.compare import relative_error
 from mhc_res_ops.cli.entries import ENTRIES
+from mhc_res_ops.kernels.runtime import ASCEND, Launch
 from mhc_res_ops.kernels.svd import blocks as svd_blocks
 from mhc_res_ops.kernels.svd import gradient as svd_backward
+from mhc_res_ops.kernels.svd import launches as svd_launches
 from mhc_res_ops.kernels.svd import on_chip as svd_on_chip
+from mhc_res_ops.kernels.svd.target import schedule
 from support import (
     DEVICE,
     assert_accurate,
@@ -25,9 +28,10 @@ from support import (
 )
 
 ON_CPU = DEVICE.type == "cpu"
+LIMITS = schedule().LIMITS if ASCEND else schedule().USUAL.limits
 # Shapes that take each path: on chip, as one pair of blocks that two programs share, and as several pairs.
-SMALL, LONG = (6, 4), (max(2 * svd_blocks.TILING.share, 512) + 9, 3)
-SQUARE = (2 * svd_blocks.TILING.pairs + 2, 2 * svd_blocks.TILING.pairs + 1)
+SMALL, LONG = (6, 4), (max(2 * LIMITS.least_share, 512) + 9, 3)
+SQUARE = (2 * LIMITS.widest.WIDTH + 2, 2 * LIMITS.widest.WIDTH + 1)
 
 
 def noise(*shape):
@@ -131,22 +135,22 @@ def test_several_pairs_of_blocks(kernels):
 
 def test_lost_columns_are_replaced_in_blocks(kernels):
     """The noise that every entry starts with makes these rare, so here a column is zeroed after it."""
-    run = svd_blocks.Launch.__call__
+    run = Launch.__call__
 
-    def zero_a_column(launch, *tensors):
-        run(launch, *tensors)
+    def zero_a_column(launch, **tensors):
+        run(launch, **tensors)
         if launch.kernel.fn.__name__ == "svd_start_kernel":
-            tensors[2][:, 1, : LONG[0]] = 0
+            tensors["columns"][:, 1, : LONG[0]] = 0
 
     x = torch.randn(LONG) * torch.tensor([1, 0, 1])
-    with mock.patch.object(svd_blocks.Launch, "__call__", zero_a_column):
+    with mock.patch.object(Launch, "__call__", zero_a_column):
         assert_decomposes(x.to(DEVICE))
 
 
 @pytest.mark.parametrize("side", [32, 33, 65])
 def test_no_loop_over_the_batch(kernels, side):
     def launches(count):
-        with mock.patch.object(svd_blocks.Launch, "__call__") as launch:
+        with mock.patch.object(Launch, "__call__") as launch:
             ops.svd(torch.empty(count, side, side, device=DEVICE))
         return launch.call_count
 
@@ -226,7 +230,7 @@ def test_a_matrix_that_does_not_converge_is_nan_alone(kernels, shape):
         mock.patch.object(svd_on_chip, "MOST_SWEEPS", 1),
         mock.patch.object(svd_blocks, "LONE_ROUNDS", 2),
         mock.patch("mhc_res_ops.kernels.svd.launches.plan_on_chip", svd_on_chip.plan_on_chip.__wrapped__),
-        mock.patch("mhc_res_ops.kernels.svd.launches.plan_blocks", svd_blocks.plan_blocks.__wrapped__),
+        mock.patch("mhc_res_ops.kernels.svd.launches._plan_blocks", svd_launches._plan_blocks.__wrapped__),
     ):
         factors = ops.svd(x)
     assert all(factor[0].isnan().all() and factor[1].isfinite().all() for factor in factors)
@@ -332,6 +336,24 @@ def test_gradient_of_the_leading_product_ignores_the_zero_values(backend, matrix
 
     for svd in sliced, lambda x: ops.svd(x, rank=rank), lambda x: ops.reference.svd(x, rank=rank):
         assert relative_error(gradient_of_product(svd, x, weights), expected) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(12, 6), (6, 12)], ids=str)
+def test_gradient_of_the_whole_product_at_short_rank_in_float16(backend, shape):
+    """Float32's floor under S would round to 0, or to one bit, and the gradient would be about half wrong."""
+    x = torch.stack([padded(*shape, 3, 2) * scale for scale in (0, 0.05, 1, 100)]).half()
+    weights = torch.randn(x.shape).half()
+    for svd in ops.svd, torch.vmap(ops.svd):
+        for actual, expected in zip(gradient_of_product(svd, x, weights), weights, strict=True):
+            assert relative_error(actual, expected) < 1e-2
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e-2, 1, 1e4])
+def test_the_floor_in_float16_is_positive_and_within_rounding(backend, scale):
+    (x,) = on_device((padded(6, 5, 3, 2) * scale).half())
+    s = ops.svd(x)[1].float()
+    assert (s > 0).all()
+    assert (s[2:] <= s[0] * 2**-10 + 2**-23).all()
 
 
 def test_gradient_of_the_values_at_short_rank(backend):

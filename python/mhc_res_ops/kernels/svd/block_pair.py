@@ -1,19 +1,44 @@
 """One step of block Jacobi, on a pair of blocks of columns: their Gram matrix, its rotations Q, and the product with Q.
 
-A column lies in memory as a row. A pair is (first column of each block, columns in each block), and only the second
-block is short unless it is empty. Its Gram matrix, and then Q, has a row for each column and 2 * PAIRS values in a row,
-of which each block takes half.
+A pair is the Sides of two Blocks. Only the right one is short, unless it is empty. Its Gram matrix, and then Q, has a
+row for each column and 2 * WIDTH values in a row, of which each block takes half.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..common.floats import maximum
-from ..runtime import ASCEND
 from ..target import dot_floats
 from . import jacobi
+from .jacobi import MATRIX, ROTATIONS
+from .layout import ALIGN, Block, Part, Sides
+from .target import as_rotation, column_per_lane, parts_of, rotated, symmetric
 
-ALIGN = tl.constexpr(8)  # divides the length of a column in memory
+_NOISE_ROWS = tl.constexpr(16)  # that get noise at a time: few, since this is rare and must not take room on chip
+_NOISE_STEP = tl.constexpr(61)  # columns by which the noise moves on in each round; a prime, unlike a block's width
+
+
+class Sizes(NamedTuple):
+    """Those of a launch. On the host they are integers."""
+
+    matrices: tl.tensor
+    m: tl.tensor
+    n: tl.tensor
+    length: tl.tensor  # of a column in memory: that of X V, then that of V if it is wanted
+    width: tl.tensor  # columns of a block
+    pairs: tl.tensor  # of blocks in a matrix
+    shares: tl.tensor  # into which a pair's rows are cut
+    sweeps: tl.tensor  # over a Gram matrix, at most
+
+
+class Steps(NamedTuple):
+    """A range of the steps that cover a column's first `rows` values."""
+
+    first: tl.tensor
+    end: tl.tensor
+    rows: tl.tensor
 
 
 @triton.jit
@@ -23,107 +48,83 @@ def aligned_rows(m: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _parts(pair: tl.tuple, PAIRS: tl.constexpr) -> tl.tuple:
-    """The pair's columns as one tile, or for Ascend's copy engine as one per block.
-
-    Each part is four vectors: the columns, whether they exist, and their row and their place in a Gram matrix.
-    """
-    firsts, counts = pair
-    if ASCEND:
-        slot, parts = tl.arange(0, PAIRS), ()
-        for k in tl.static_range(2):
-            parts += ((firsts[k] + slot, slot < counts[k], k * counts[0] + slot, k * PAIRS + slot),)
-    else:
-        place = tl.arange(0, 2 * PAIRS)
-        slot, first = place % PAIRS, place < PAIRS
-        exists = slot < tl.where(first, counts[0], counts[1])
-        parts = ((tl.where(first, firsts[0], firsts[1]) + slot, exists, tl.where(first, 0, counts[0]) + slot, place),)
-    return parts
-
-
-@triton.jit
-def _rows(x: tl.tensor, lengths: tl.tuple, part: tl.tuple, step: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Addresses and mask of one step's rows, as [columns, rows]. `lengths` are those in memory, and of what is used."""
+def _rows(
+    x: tl.tensor, length: tl.tensor, rows: tl.tensor, part: Part, step: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Addresses and mask of one step's rows, as [columns, ROWS]. Rounding to ALIGN only shows the compiler that."""
     row, first = tl.arange(0, ROWS)[None, :], tl.cast(step, tl.int64) * ROWS
-    at = x + part[0][:, None].to(tl.int64) * (lengths[0] // ALIGN * ALIGN) + first + row
-    return at, part[1][:, None] & (row < tl.minimum(lengths[1] - first, ROWS).to(tl.int32) // ALIGN * ALIGN)
+    at = x + part.column[:, None].to(tl.int64) * (length // ALIGN * ALIGN) + first + row
+    return at, part.exists[:, None] & (row < tl.minimum(rows - first, ROWS).to(tl.int32) // ALIGN * ALIGN)
 
 
 @triton.jit
-def _corner(small: tl.tensor, rows: tl.tuple, columns: tl.tuple, PAIRS: tl.constexpr) -> tl.tuple:
-    return small + rows[2][:, None] * (2 * PAIRS) + columns[3][None, :], rows[1][:, None] & columns[1][None, :]
+def _corner(small: tl.tensor, rows: Part, columns: Part, WIDTH: tl.constexpr) -> tl.tuple:
+    """Addresses and mask of the tile of a Gram matrix, or of Q, where two parts meet."""
+    at = small + rows.gram_row[:, None] * (2 * WIDTH) + columns.gram_column[None, :]
+    return at, rows.exists[:, None] & columns.exists[None, :]
 
 
 @triton.jit
-def gram(x: tl.tensor, lengths: tl.tuple, pair: tl.tuple, steps: tl.tuple, out: tl.tensor, T: tl.constexpr) -> None:
+def gram(x: tl.tensor, length: tl.tensor, pair: Sides, steps: Steps, out: tl.tensor, BLOCKS: tl.constexpr) -> None:
     """The Gram matrix of the rows in a range of steps."""
-    parts, sums = _parts(pair, T.pairs), ()
+    parts, sums = parts_of(pair, BLOCKS.WIDTH), ()
     COUNT: tl.constexpr = len(parts)
+    SIDE: tl.constexpr = 2 * BLOCKS.WIDTH // COUNT
     for _ in tl.static_range(COUNT * COUNT):
-        sums += (tl.zeros((2 * T.pairs // COUNT, 2 * T.pairs // COUNT), tl.float32),)
-    for step in tl.range(steps[0], steps[1], num_stages=T.stages):
+        sums += (tl.zeros((SIDE, SIDE), tl.float32),)
+    for step in tl.range(steps.first, steps.end, num_stages=BLOCKS.STAGES):
         tiles, added = (), ()
         for i in tl.static_range(COUNT):
-            at, mask = _rows(x, lengths, parts[i], step, T.rows)
+            at, mask = _rows(x, length, steps.rows, parts[i], step, BLOCKS.ROWS)
             tiles += (tl.load(at, mask=mask, other=0.0),)
         for k in tl.static_range(COUNT * COUNT):
-            added += (dot_floats(tiles[k // COUNT], tiles[k % COUNT].T, sums[k], True),)
+            added += (dot_floats(tiles[k // COUNT], tiles[k % COUNT].T, sums[k], SYMMETRIC=True),)
         sums = added
     for k in tl.static_range(COUNT * COUNT):
-        at, mask = _corner(out, parts[k // COUNT], parts[k % COUNT], T.pairs)
-        tl.store(at, sums[k] if ASCEND else (sums[k] + sums[k].T) * 0.5, mask=mask)
+        at, mask = _corner(out, parts[k // COUNT], parts[k % COUNT], BLOCKS.WIDTH)
+        tl.store(at, symmetric(sums[k]), mask=mask)
 
 
 @triton.jit
-def rotate(x: tl.tensor, lengths: tl.tuple, pair: tl.tuple, steps: tl.tuple, q: tl.tensor, T: tl.constexpr) -> None:
+def rotate(x: tl.tensor, length: tl.tensor, pair: Sides, steps: Steps, q: tl.tensor, BLOCKS: tl.constexpr) -> None:
     """Multiply the rows in a range of steps by Q, in place."""
-    parts, corners = _parts(pair, T.pairs), ()
+    parts, corners = parts_of(pair, BLOCKS.WIDTH), ()
     COUNT: tl.constexpr = len(parts)
     for k in tl.static_range(COUNT * COUNT):
-        at, mask = _corner(q, parts[k // COUNT], parts[k % COUNT], T.pairs)
+        at, mask = _corner(q, parts[k // COUNT], parts[k % COUNT], BLOCKS.WIDTH)
         corners += (tl.load(at, mask=mask, other=0.0),)
-    if not ASCEND:  # NVIDIA's matrix units round towards zero, so what a column keeps of itself goes around them
-        kept = tl.where((parts[0][3][:, None] == parts[0][3][None, :]) & (corners[0] > 0.5), 1.0, 0.0)
-        change, kept = corners[0] - kept, tl.sum(kept, 1, keep_dims=True)
-    for step in tl.range(steps[0], steps[1], num_stages=T.stages):
-        places, tiles = (), ()
+    rotation = as_rotation(corners, parts)
+    for step in tl.range(steps.first, steps.end, num_stages=BLOCKS.STAGES):
+        addresses, masks, tiles = (), (), ()
         for i in tl.static_range(COUNT):
-            places += (_rows(x, lengths, parts[i], step, T.rows),)
-            tiles += (tl.load(places[i][0], mask=places[i][1], other=0.0),)
+            rows_at, inside = _rows(x, length, steps.rows, parts[i], step, BLOCKS.ROWS)
+            addresses, masks = addresses + (rows_at,), masks + (inside,)
+            tiles += (tl.load(rows_at, mask=inside, other=0.0),)
         for j in tl.static_range(COUNT):
-            turned = tl.zeros_like(tiles[0])
-            if ASCEND:
-                for i in tl.static_range(COUNT):
-                    turned = dot_floats(corners[i * COUNT + j].T, tiles[i], turned)
-            else:  # they also want the second operand's summed index adjacent
-                turned = dot_floats(tiles[0].T, change, turned.T).T + tiles[0] * kept
-            tl.store(places[j][0], turned, mask=places[j][1])
+            tl.store(addresses[j], rotated(tiles, rotation, j), mask=masks[j])
 
 
 @triton.jit
-def _revive(
-    x: tl.tensor, sizes: tl.tuple, first: tl.tensor, count: tl.tensor, lost: tl.tensor, turn: tl.tensor
-) -> None:
+def _revive(x: tl.tensor, sizes: Sizes, block: Block, lost: tl.tensor, turn: tl.tensor) -> None:
     """Add noise to those of a block's columns where `lost` is 1."""
-    m, length = sizes
-    slot, row = tl.arange(0, lost.numel)[:, None], tl.arange(0, 16)[None, :]
-    column = slot.to(tl.float32) + tl.cast(first + (turn + 1) * 61, tl.float32)
-    for step in range(tl.cdiv(m, 16)):
-        start = tl.cast(step, tl.int64) * 16
-        at = x + (first + slot).to(tl.int64) * length + start + row
-        mask = (slot < count) & (row < tl.minimum(m - start, 16).to(tl.int32))
-        fresh = jacobi.scatter(row.to(tl.float32) + tl.cast(start, tl.float32), column) * jacobi.noise_size(m)
+    slot, row = tl.arange(0, lost.numel)[:, None], tl.arange(0, _NOISE_ROWS)[None, :]
+    column = slot.to(tl.float32) + tl.cast(block.first + (turn + 1) * _NOISE_STEP, tl.float32)
+    for step in range(tl.cdiv(sizes.m, _NOISE_ROWS)):
+        start = tl.cast(step, tl.int64) * _NOISE_ROWS
+        at = x + (block.first + slot).to(tl.int64) * sizes.length + start + row
+        mask = (slot < block.columns) & (row < tl.minimum(sizes.m - start, _NOISE_ROWS).to(tl.int32))
+        fresh = jacobi.scatter(row.to(tl.float32) + tl.cast(start, tl.float32), column) * jacobi.noise_size(sizes.m)
         tl.store(at, tl.load(at, mask=mask, other=0.0) + fresh * lost.T, mask=mask)
 
 
 @triton.jit
-def _cosines(sides: tl.tuple, squares: tl.tuple) -> tl.tensor:
-    """The sum of the squared cosines between columns, from the two sides of their Gram matrix and of the identity."""
-    inverse = [tl.rsqrt(maximum(square, jacobi.LOST * jacobi.LOST)) for square in squares]
-    of_rows = tl.sum(sides[0][1] * inverse[0] + sides[1][1] * inverse[1], 1, keep_dims=True)
-    left = sides[0][0] * (1.0 - sides[0][1]) * inverse[0] * of_rows
-    right = sides[1][0] * (1.0 - sides[1][1]) * inverse[1] * of_rows
-    return tl.sum(tl.sum(left * left + right * right, 0)) * 0.5
+def _cosines(left: tl.tuple, right: tl.tuple, squares: Sides) -> tl.tensor:
+    """The sum of the squared cosines between columns, from stacks of their Gram matrix and the identity."""
+    left_inverse, right_inverse = [tl.rsqrt(maximum(square, jacobi.LOST * jacobi.LOST)) for square in squares]
+    of_rows = tl.sum(left[ROTATIONS] * left_inverse + right[ROTATIONS] * right_inverse, 1, keep_dims=True)
+    of_left = left[MATRIX] * (1.0 - left[ROTATIONS]) * left_inverse * of_rows
+    of_right = right[MATRIX] * (1.0 - right[ROTATIONS]) * right_inverse * of_rows
+    return tl.sum(tl.sum(of_left * of_left + of_right * of_right, 0)) * 0.5
 
 
 @triton.jit
@@ -132,49 +133,46 @@ def solve(
     grams: tl.tensor,
     norms: tl.tensor,
     stamp: tl.tensor,
-    pair: tl.tuple,
-    sizes: tl.tuple,
+    pair: Sides,
+    sizes: Sizes,
     turn: tl.tensor,
-    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """Sum the shares of a Gram matrix, and note the columns' lengths in `norms`. Unless that is all there is, put Q in
-    place of the first share and set `stamp` to turn + 1.
+    """Sum the shares of a Gram matrix, and note the columns' lengths in `norms`. Unless the columns are orthogonal,
+    put Q in place of the first share and set `stamp` to turn + 1.
 
     Q also sorts the columns by length, which saves many sweeps on a graded matrix.
     """
-    m, length, width, shares, most_sweeps = sizes
-    firsts, counts = pair
-    columns, slot = counts[0] + counts[1], tl.arange(0, PAIRS)[None, :]
-    row = tl.arange(0, 2 * PAIRS)[:, None]
-    offsets, masks = row * (2 * PAIRS) + slot, [(row < columns) & (slot < count) for count in counts]
-    if not ASCEND:  # one value at a time, which puts a column on each lane
-        offsets = tl.multiple_of(offsets, [1, 1])
-    first, second = tl.zeros((2 * PAIRS, PAIRS), tl.float32), tl.zeros((2 * PAIRS, PAIRS), tl.float32)
-    for share in range(shares):
-        at = grams + share * (4 * PAIRS) * width + offsets
-        first += tl.load(at, mask=masks[0], other=0.0)
-        second += tl.load(at + PAIRS, mask=masks[1], other=0.0)
-    place = jacobi.places(width, 0, PAIRS, PAIRS)
-    left, right = (first, jacobi.identity(place[0], PAIRS)), (second, jacobi.identity(place[1], PAIRS))
-    diagonal = [jacobi.inner(side, side, True) for side in (left, right)]
-    lost = jacobi.lost(diagonal, place, columns)
-    any_lost = tl.sum(lost[0] + lost[1]) > 0.0
-    for k in tl.static_range(2):
-        at = tl.arange(0, PAIRS)
-        tl.store(norms + firsts[k] + at, tl.sqrt(diagonal[k]).reshape(PAIRS), mask=at < counts[k])
+    width, columns = sizes.width, pair.left.columns + pair.right.columns
+    slot, row = tl.arange(0, WIDTH)[None, :], tl.arange(0, 2 * WIDTH)[:, None]
+    offsets = column_per_lane(row * (2 * WIDTH), slot)
+    masks = Sides((row < columns) & (slot < pair.left.columns), (row < columns) & (slot < pair.right.columns))
+    left_gram, right_gram = tl.zeros((2 * WIDTH, WIDTH), tl.float32), tl.zeros((2 * WIDTH, WIDTH), tl.float32)
+    for share in range(sizes.shares):
+        at = grams + share * (4 * WIDTH) * width + offsets
+        left_gram += tl.load(at, mask=masks.left, other=0.0)
+        right_gram += tl.load(at + WIDTH, mask=masks.right, other=0.0)
+    place = jacobi.places(width, 0, WIDTH, WIDTH)
+    left, right = (left_gram, jacobi.identity(place.left, WIDTH)), (right_gram, jacobi.identity(place.right, WIDTH))
+    squares = jacobi.squared_lengths(left, right, GRAM=True)
+    lost = jacobi.lost(squares, place, columns)
+    any_lost = tl.sum(lost.left + lost.right) > 0.0
+    for side in tl.static_range(2):
+        block, lane = pair[side], tl.arange(0, WIDTH)
+        tl.store(norms + block.first + lane, tl.sqrt(squares[side]).reshape(WIDTH), mask=lane < block.columns)
         if any_lost:
-            _revive(x, (m, length), firsts[k], counts[k], lost[k], turn)
+            _revive(x, sizes, block, lost[side], turn)
 
-    remaining = _cosines((left, right), diagonal)
+    remaining = _cosines(left, right, squares)
     if any_lost | (remaining > jacobi.CONVERGED):
         sweeps = 0
-        while (sweeps < most_sweeps) & (remaining > jacobi.CONVERGED):
-            left, right, met = jacobi.sweep(left, right, width, 1.0, PAIRS, True)
+        while (sweeps < sizes.sweeps) & (remaining > jacobi.CONVERGED):
+            left, right, met = jacobi.sweep(left, right, width, 1.0, WIDTH, GRAM=True)
             remaining = tl.sum(met)
             sweeps += 1
-        diagonal = [tl.abs(jacobi.inner(side, side, True)) for side in (left, right)]
-        sources = jacobi.descending(diagonal, jacobi.places(width, sweeps % 2, PAIRS, PAIRS), columns, width, PAIRS)
-        q = jacobi.pick(left[1], right[1], sources, PAIRS)
-        for k in tl.static_range(2):
-            tl.store(grams + offsets + k * PAIRS, q[k], mask=masks[k])
+        keys = Sides(tl.abs(jacobi.inner(left, left, GRAM=True)), tl.abs(jacobi.inner(right, right, GRAM=True)))
+        sources = jacobi.descending(keys, jacobi.places(width, sweeps % 2, WIDTH, WIDTH), columns, width, WIDTH)
+        q = jacobi.pick(left[ROTATIONS], right[ROTATIONS], sources, WIDTH)
+        for side in tl.static_range(2):
+            tl.store(grams + offsets + side * WIDTH, q[side], mask=masks[side])
         tl.store(stamp + tl.arange(0, 1), tl.zeros((1,), tl.int32) + (turn + 1))

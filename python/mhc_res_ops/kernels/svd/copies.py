@@ -1,23 +1,38 @@
 """The copies around block Jacobi: from the input to its scaled working columns, and from those to sorted factors."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from .. import SVD_MAX_SIDE
 from ..common.floats import maximum, unit_of
-from ..runtime import Launch, cdiv, ceil_pow2, per_chip, plan, programs
+from ..runtime import Launch, cdiv, ceil_pow2, per_chip, programs
 from ..target import largest, store
 from . import jacobi
-from .block_pair import aligned_rows
-from .blocks import MAX_SIDE, unfinished
-from .columns import View
+from .block_pair import Steps, aligned_rows
+from .blocks import unfinished
+from .layout import View
 
 VALUES = per_chip(nvidia=2048, ascend=2048, interpreter=2**15)  # of a tile
-SPAN = 32  # tiles of U that one piece of work writes
+SPAN = 32  # tiles of U that one piece of work writes, so that several programs share a long matrix
+LEAST_COLUMNS, MOST_COLUMNS = 8, 32  # of a tile: its rows take from 32 to 128 bytes
+MAX_SIDE = tl.constexpr(SVD_MAX_SIDE)
+_TWO_ULPS = tl.constexpr(2.0**-22)  # times `scatter`, which is at most 1/2, it moves a value by about its last bit
+
+
+class _Factor(NamedTuple):
+    """One matrix's U or V, [rows, rank] or its transpose, and the first of its columns that are to be written."""
+
+    start: tl.tensor
+    rank: tl.tensor
+    first: tl.tensor
 
 
 @triton.jit
 def _up_to(total: tl.tensor, first: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    """How many of MOST items from `first` on lie below `total`."""
     return tl.minimum(tl.maximum(total - first, 0), MOST).to(tl.int32)
 
 
@@ -41,7 +56,9 @@ def svd_start_kernel(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each column of x / unit, then after `aligned_rows` that of the identity, as far as `length` goes.
+    """columns [count, n, length] = each column of x [count, m, n] / unit, then that of the identity if there is room.
+
+    The unit is a power of two near `peaks` [count], each matrix's largest magnitude.
 
     Every entry gets noise, at most its own last bit or far below the last bit of the largest. Equal, zero or tiny rows
     would otherwise take several times the sweeps, as the spare columns shrink to nothing one after the other.
@@ -58,7 +75,7 @@ def svd_start_kernel(
         down_by, across_by = lane.to(tl.float32), slot.to(tl.float32)
         scattered = jacobi.scatter(down_by + row.to(tl.float32), across_by + column.to(tl.float32))
         size = jacobi.noise_size(m) * tl.where(down_by < rows.to(tl.float32), 1.0, 0.0)
-        values += scattered * (size + tl.abs(values) * 2.0**-22)
+        values += scattered * (size + tl.abs(values) * _TWO_ULPS)
         diagonal = (row - column - aligned_rows(m)).to(tl.float32)
         values += tl.where(across_by - down_by == diagonal, 1.0, 0.0)
         at = columns + (matrix * n + column + slot) * length + row + lane
@@ -73,21 +90,15 @@ def _load(starts: tl.tensor, first: tl.tensor, rows: tl.tensor, ROWS: tl.constex
 
 @triton.jit
 def _write(
-    out: tl.tensor,
-    starts: tl.tensor,
-    factors: tl.tensor,
-    steps: tl.tuple,
-    sizes: tl.tuple,
-    ROWS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    factor: _Factor, starts: tl.tensor, scales: tl.tensor, steps: Steps, ROWS: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> None:
-    """Scale the columns at `starts`, and write them from column `first` on of [rows, rank] or its transpose."""
-    rows, rank, first = sizes
-    COLUMNS: tl.constexpr = factors.numel
+    """Scale the columns at `starts`, and write a range of their rows to the factor."""
+    out, rank, first, rows = factor.start, factor.rank, factor.first, steps.rows
+    COLUMNS: tl.constexpr = scales.numel
     slot, lane, count = tl.arange(0, COLUMNS), tl.arange(0, ROWS), _up_to(rank, first, COLUMNS)
-    for step in range(steps[0], steps[1]):
+    for step in range(steps.first, steps.end):
         row = tl.cast(step, tl.int64) * ROWS
-        tile, inside = _load(starts, row, rows, ROWS) * factors, _up_to(rows, row, ROWS)
+        tile, inside = _load(starts, row, rows, ROWS) * scales, _up_to(rows, row, ROWS)
         if TRANSPOSED:
             at = out + (first + slot[:, None]) * rows + row + lane[None, :]
             store(at, tile, (slot[:, None] < count) & (lane[None, :] < inside))
@@ -118,9 +129,14 @@ def svd_finish_kernel(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
+    VECTORS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """The first `rank` singular values and vectors, by `order`. u is transposed if WIDE, and v if not."""
+    """s [count, rank] = the lengths of the longest columns of X V, which `order` and `sorted_norms` [count, n] list.
+
+    With VECTORS, u [count, m, rank] = those columns / s, and v [count, n, rank] = those of V. If WIDE, u is stored
+    transposed, and otherwise v is. A matrix that is not finite, or not finished after `turns` rounds, gives NaN.
+    """
     across, slot, every = tl.cdiv(rank, COLUMNS), tl.arange(0, COLUMNS), tl.arange(0, MAX_SIDE)[None, :]
     for work in range(tl.program_id(0), count * across * spans, tl.num_programs(0)):
         matrix = tl.cast(work // (across * spans), tl.int64)
@@ -136,7 +152,7 @@ def svd_finish_kernel(
             drift = tl.sqrt(tl.sum(before * before, 1, keep_dims=True) / tl.sum(after * after, 1, keep_dims=True))
             values = jacobi.singular_values(lengths * drift, peak) * valid
             store(s + matrix * rank + first + slot, values.reshape(COLUMNS), inside)
-        if u is not None:
+        if VECTORS:
             source = tl.load(order + matrix * n + first + slot, mask=inside, other=0)
             starts = columns + matrix * n * length + source[:, None] * length
             of_v = starts + aligned_rows(m)
@@ -146,30 +162,42 @@ def svd_finish_kernel(
                 tile = _load(of_v, row, n, ROWS)
                 total, most, least = total + tile * tile, maximum(most, tile), maximum(least, -tile)
             signs = tl.where(largest(most, 1) < largest(least, 1), -valid, valid)
-            steps = (span * SPAN, tl.minimum(span * SPAN + SPAN, tl.cdiv(m, ROWS)))
-            _write(u + matrix * m * rank, starts, signs / lengths, steps, (m, rank, first), ROWS, WIDE)
+            steps = Steps(span * SPAN, tl.minimum(span * SPAN + SPAN, tl.cdiv(m, ROWS)), m)
+            _write(_Factor(u + matrix * m * rank, rank, first), starts, signs / lengths, steps, ROWS, WIDE)
             if span == 0:
-                factors = signs / tl.sqrt(tl.sum(total, 1, keep_dims=True))
-                _write(v + matrix * n * rank, of_v, factors, (0, tl.cdiv(n, ROWS)), (n, rank, first), ROWS, not WIDE)
+                scales = signs / tl.sqrt(tl.sum(total, 1, keep_dims=True))
+                factor = _Factor(v + matrix * n * rank, rank, first)
+                _write(factor, of_v, scales, Steps(0, tl.cdiv(n, ROWS), n), ROWS, not WIDE)
 
 
 def _tile(n: int) -> tuple[int, int]:
-    columns = min(max(ceil_pow2(n), 8), 32)
+    columns = min(max(ceil_pow2(n), LEAST_COLUMNS), MOST_COLUMNS)
     return columns, VALUES // columns
 
 
-@plan
 def plan_start(device: torch.device, view: View, length: int) -> Launch:
-    count, _, n = view.shape
-    columns, rows = _tile(n)
-    grid = programs(count * cdiv(n, columns) * cdiv(length, rows), device)
-    return Launch(svd_start_kernel, grid, *view.shape, length, *view.strides, COLUMNS=columns, ROWS=rows)
+    columns, rows = _tile(view.n)
+    grid = programs(view.matrices * cdiv(view.n, columns) * cdiv(length, rows), device)
+    return Launch(svd_start_kernel, grid, **view.sizes, **view.named_strides, length=length, COLUMNS=columns, ROWS=rows)
 
 
-@plan
-def plan_finish(device: torch.device, view: View, length: int, rank: int, pairs: int, turns: int) -> Launch:
-    count, m, n = view.shape
-    columns, rows = _tile(n)
-    spans = cdiv(m, rows * SPAN)
-    grid, sizes = programs(count * cdiv(rank, columns) * spans, device), (length, rank, pairs, turns, spans)
-    return Launch(svd_finish_kernel, grid, *view.shape, *sizes, COLUMNS=columns, ROWS=rows, SPAN=SPAN, WIDE=view.wide)
+def plan_finish(
+    device: torch.device, view: View, length: int, rank: int, pairs: int, turns: int, vectors: bool
+) -> Launch:
+    columns, rows = _tile(view.n)
+    spans = cdiv(view.m, rows * SPAN)
+    return Launch(
+        svd_finish_kernel,
+        programs(view.matrices * cdiv(rank, columns) * spans, device),
+        **view.sizes,
+        length=length,
+        rank=rank,
+        pairs=pairs,
+        turns=turns,
+        spans=spans,
+        COLUMNS=columns,
+        ROWS=rows,
+        SPAN=SPAN,
+        VECTORS=vectors,
+        WIDE=view.wide,
+    )

@@ -1,0 +1,1 @@
+"""The SVD on Ascend. ../target.py says what each function means."""

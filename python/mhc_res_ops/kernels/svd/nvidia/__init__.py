@@ -1,0 +1,1 @@
+"""The SVD on NVIDIA, and in the interpreter. ../target.py says what each function means."""

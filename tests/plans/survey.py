@@ -163,6 +163,8 @@ def _mhc_res_grid():
 def _mhc_res_large():
     for batch, tokens, width in (2, 129, 4097), (1301 if ASCEND else 700001, 1, 3):
         yield Call("mhc_res", tokens, BF16, {"batch": batch, "n": 4, "width": width})
+    if ASCEND:  # a view whose items are joined
+        yield Call("mhc_res", 2, F32, {"batch": 601, "n": 3, "width": 5}, sliced=True)
 
 
 def _mhc_res_random(random):

@@ -94,10 +94,13 @@ def load_mixes(x: tl.tensor, stride: tl.tensor, tokens: Range, N: tl.constexpr, 
 
 @triton.jit
 def store_mixes(x: tl.tensor, stride: tl.tensor, tokens: Range, mixes: Mixes, N: tl.constexpr) -> None:
-    block = tl.zeros((2 + N, N, mixes.pre.shape[2]), tl.float32)
+    """The parts are joined flat. As a block they would be transposed in two steps, with each row padded to a unit."""
+    GROUP: tl.constexpr = mixes.pre.shape[2]
+    flat = tl.zeros(((2 + N) * N * GROUP,), tl.float32)
     for row in tl.static_range(3):
-        block = extension.insert_slice(block, mixes[row], [row, 0, 0], mixes[row].shape, [1, 1, 1])
-    store_block(x, stride, tokens, block, 2 + N, N)
+        part = mixes[row].reshape(mixes[row].numel)
+        flat = extension.insert_slice(flat, part, [row * N * GROUP], part.shape, [1])
+    store_block(x, stride, tokens, flat.reshape(2 + N, N, GROUP), 2 + N, N)
 
 
 @triton.jit

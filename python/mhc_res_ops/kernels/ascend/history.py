@@ -7,20 +7,21 @@ from triton.language.extra.cann import extension
 
 @triton.constexpr_function
 def history_depth(n: int) -> int:
-    """The usual 20 iterations then take two segments. A deeper history would leave room for fewer tokens."""
-    return 10
+    """All 19 inner iterations of the usual 20, or half of them where more would leave room for fewer tokens."""
+    return 19 if n <= 4 else 10
 
 
 @triton.jit
 def new_history(like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return tl.zeros((COUNT * like.shape[0], like.shape[1], like.shape[2]), tl.float32)
+    """Copies of `like`. Zeros would be made once and copied for each tile, and so take twice the room."""
+    return like.reshape(1, like.numel).broadcast_to(COUNT, like.numel)
 
 
 @triton.jit
 def remember(history: tl.tensor, position: tl.tensor, block: tl.tensor) -> tl.tensor:
-    return extension.insert_slice(history, block, [position * block.shape[0], 0, 0], block.shape, [1, 1, 1])
+    return extension.insert_slice(history, block.reshape(1, block.numel), [position, 0], [1, block.numel], [1, 1])
 
 
 @triton.jit
 def recall(history: tl.tensor, position: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return extension.extract_slice(history, [position * like.shape[0], 0, 0], like.shape, [1, 1, 1])
+    return extension.extract_slice(history, [position, 0], [1, like.numel], [1, 1]).reshape(like.shape)

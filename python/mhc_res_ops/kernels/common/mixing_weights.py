@@ -24,7 +24,7 @@ FORWARD_GROUP = per_chip(
     nvidia=_ONE_WARP, ascend={1: 256, 2: 256, 3: 256, 4: 256, 5: 128, 6: 64, 7: 64, 8: 64}, interpreter=_MANY
 )
 BACKWARD_GROUP = per_chip(
-    nvidia=_ONE_WARP, ascend={1: 128, 2: 128, 3: 128, 4: 64, 5: 64, 6: 32, 7: 32, 8: 32}, interpreter=_MANY
+    nvidia=_ONE_WARP, ascend={1: 128, 2: 128, 3: 128, 4: 112, 5: 64, 6: 32, 7: 32, 8: 32}, interpreter=_MANY
 )
 _LEAST_NORMAL = tl.constexpr(2e-38)  # just above float32's subnormal numbers, which `reciprocal` does not take
 

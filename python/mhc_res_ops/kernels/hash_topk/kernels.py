@@ -10,7 +10,7 @@ from ..common.functions import exp
 from ..common.ranges import Range, tile_range
 from ..target import largest, reciprocal
 from .tables import Tables, checked_index
-from .target import fill_rows, look_up, pick
+from .target import fill_rows, look_up, pick, slot_numbers
 
 
 class _Routing(NamedTuple):
@@ -30,13 +30,13 @@ def _route(tables: Tables, rows: Range, TILE: tl.constexpr) -> _Routing:
     With e = exp(-|x|), softplus(x) = max(x, 0) + e * ratio, where ratio = log(1 + e) / e lies in [0.69, 1]. For x < 0
     the score is then exp(x / 2) * sqrt(ratio), and a common factor keeps the largest from underflowing.
     """
-    lane, slot = tl.arange(0, TILE.GROUP)[:, None], tl.arange(0, TILE.SLOTS)[None, :]
+    lane = tl.arange(0, TILE.GROUP)[:, None]
     live = lane < rows.length
     token, known, entries = look_up(tables, rows, TILE)
     ids, exists = checked_index(entries, tables.experts)
     routed = known * (1 - largest(1 - exists, 1))
     x = pick(tables.logits + (rows.first + lane) * tables.logits_stride, ids, live, tables.experts, TILE)
-    x = tl.where(slot.to(tl.float32) < TILE.K, x, -float("inf"))
+    x = tl.where(slot_numbers(TILE) < TILE.K, x, -float("inf"))
     e = exp(-tl.abs(x))
     # log(1 + e) = 2 atanh(z) with z = e / (2 + e), and at z <= 1/3 seven terms of that series reach float32.
     inverse = reciprocal(2 + e)
@@ -72,7 +72,7 @@ def hash_topk_kernel(
     for tile in range(tl.program_id(0), tl.cdiv(tokens, TILE.GROUP), tl.num_programs(0)):
         rows = tile_range(tile, tokens, TILE.GROUP)
         found = _route(tables, rows, TILE)
-        shared = slot.to(tl.float32) >= TILE.K
+        shared = slot_numbers(TILE) >= TILE.K
         values = tl.where(shared, shared_weight, tl.where(found.routed > 0, found.weights, float("nan")))
         at, mask = rows.first * CHOSEN + lane * CHOSEN + slot, (lane < rows.length) & (slot < CHOSEN)
         tl.store(weights + at, tl.where(found.token < 0, 0.0, values), mask=mask)
@@ -106,5 +106,5 @@ def hash_topk_backward_kernel(
         live = lane < rows.length
         grads = tl.load(grad_weights + (rows.first + lane) * grad_stride + slot, mask=live & (slot < TILE.K), other=0.0)
         grads = found.weights * (grads - tl.sum(grads * found.weights, 1, keep_dims=True)) * found.slopes
-        grads = tl.where((found.routed > 0) & (slot.to(tl.float32) < TILE.K), grads, 0.0)
+        grads = tl.where((found.routed > 0) & (slot_numbers(TILE) < TILE.K), grads, 0.0)
         fill_rows(grad_logits + (rows.first + lane) * experts, found.ids, grads, live, experts, TILE)

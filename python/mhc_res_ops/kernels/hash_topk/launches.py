@@ -18,7 +18,8 @@ class Limits(NamedTuple):
 
 FORWARD = per_chip(nvidia=Limits(128, None), ascend=Limits(1024, 8192), interpreter=Limits(1024, None))
 BACKWARD = per_chip(nvidia=Limits(32, 2048, warps=1), ascend=Limits(512, 4096), interpreter=Limits(512, 8192))
-LEAST_COLUMNS, MOST_COLUMNS = 8, 512  # of the logits in a tile: from 32 bytes to the most experts that models have
+LEAST_COLUMNS = per_chip(nvidia=8, ascend=64)  # of the logits in a tile: a sector, or what a vector core takes at once
+MOST_COLUMNS = 512  # the most experts that models have
 LEAST_SLOTS = per_chip(nvidia=1, ascend=8)  # the 950 gets sums over 2 or 4 values wrong
 
 

@@ -15,6 +15,11 @@ def _load_each(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def slot_numbers(TILE: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, TILE.SLOTS)[None, :].to(tl.float32)
+
+
+@triton.jit
 def look_up(tables: Tables, rows: Range, TILE: tl.constexpr) -> tl.tuple:
     lane, slot = tl.arange(0, TILE.GROUP)[:, None], tl.arange(0, TILE.SLOTS)[None, :]
     live = lane < rows.length

@@ -8,6 +8,7 @@ from ..target import dot
 
 SPANS_ROWS = False  # that takes a division in every lane, which would turn into scalar loads
 ONE_PASS = False  # the vector cores mix and the cube cores sum, each in a kernel of its own
+JOINS_ITEMS = True  # a tile holds one item at most, and costs the same however little of it is filled
 mix_packed = gradients_packed = None
 CUBE_SIDE = 16
 
@@ -18,7 +19,8 @@ def readable(x: Tensor) -> Tensor:
 
 
 def product_side(n: int) -> int:
-    return CUBE_SIDE
+    """Padding would be zeroed before each load, with a barrier. Only one stream needs it, to stay on the cube."""
+    return n if n > 1 else CUBE_SIDE
 
 
 @triton.jit
@@ -33,7 +35,7 @@ def add_products(
 ) -> tl.tensor:
     """Whole tiles go from memory to the cube."""
     stream = tl.arange(0, products.shape[0])[:, None]
-    in_tile = (stream < N) & mask[None, :]
+    in_tile = mask[None, :] if products.shape[0] == N else (stream < N) & mask[None, :]
     left = tl.load(x[None, :] + stream.to(tl.int64) * x_stride, mask=in_tile, other=0.0)
     right = tl.load(grad[None, :] + stream.to(tl.int64) * grad_stride, mask=in_tile, other=0.0).T
     return dot(left, right, products)

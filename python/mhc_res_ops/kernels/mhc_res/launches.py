@@ -8,7 +8,7 @@ from torch import Tensor
 from ..common.partials import sum_partials
 from ..runtime import Launch, cdiv, ceil_pow2, cores, empty, floor_pow2, per_chip, plan, programs
 from .kernels import gradients_kernel, mix_kernel
-from .target import ONE_PASS, SPANS_ROWS, product_side, readable
+from .target import JOINS_ITEMS, ONE_PASS, SPANS_ROWS, product_side, readable
 from .walk import Packing, Strides, walk
 
 
@@ -25,9 +25,21 @@ PACKED_MIX = per_chip(nvidia=Packing(4096, 4, 40), ascend=None, interpreter=_INT
 # Two or four streams need few registers and no padding, so many short programs do better.
 PACKED_FEW = per_chip(nvidia=Packing(2048, 4, 8), ascend=None, interpreter=_INTERPRETER)
 PACKED_GRADIENTS = per_chip(nvidia=Packing(4096, 3, 16), ascend=None, interpreter=_INTERPRETER)
-PRODUCT_ROWS = per_chip(nvidia=64, ascend=16)  # that the matrix units take
+PRODUCT_ROWS = per_chip(nvidia=64, ascend=1)  # the least that the matrix units take
 # NVIDIA's matrix units round each addition towards zero, so a program there adds up no more tiles than this.
 MOST_SUMMED_TILES = 16
+SHORT_STREAM = 128  # values, which fill an eighth of a tile at eight streams
+MANY_ITEMS = 512  # whose tiles take about as long as it takes to launch two copies
+
+
+def _is_worth_joining(x: Tensor, n: int) -> bool:
+    streams, rows, length = x.shape
+    return 0 < rows * length <= SHORT_STREAM and streams // n >= MANY_ITEMS
+
+
+def _joined(x: Tensor, n: int) -> Tensor:
+    """A single item, each of whose streams holds that stream of all items."""
+    return x.unflatten(0, (-1, n)).transpose(0, 1).reshape(n, 1, -1)
 
 
 @plan
@@ -50,9 +62,13 @@ def _plan_mix(
 
 
 def mix(x: Tensor, h: Tensor) -> Tensor:
-    x = readable(x)
-    out = empty(x, *x.shape, dtype=x.dtype)
-    _plan_mix(x.device, x.shape, x.stride(), x.itemsize, h.shape[0], h.stride())(x=x, h=h, out=out)
+    n, out = h.shape[0], empty(x, *x.shape, dtype=x.dtype)
+    if JOINS_ITEMS and _is_worth_joining(x, n):
+        by_stream = out.unflatten(0, (-1, n)).transpose(0, 1)
+        by_stream.copy_(mix(_joined(x, n), h).view(by_stream.shape))
+    else:
+        x = readable(x)
+        _plan_mix(x.device, x.shape, x.stride(), x.itemsize, n, h.stride())(x=x, h=h, out=out)
     return out
 
 
@@ -88,7 +104,7 @@ def _plan_gradients(
         h_row_stride=h_strides[0],
         h_column_stride=h_strides[1],
         PADDED=product_side(n),
-        PIECES=PRODUCT_ROWS // product_side(n),
+        PIECES=cdiv(PRODUCT_ROWS, product_side(n)),
         **tiles.arguments,
     )
 
@@ -98,6 +114,8 @@ def gradients(grad: Tensor, x: Tensor, h: Tensor, with_x: bool) -> tuple[Tensor,
     grad, x, n = readable(grad), readable(x), h.shape[0]
     if with_x and not ONE_PASS:
         return mix(grad, h.T), gradients(grad, x, h, with_x=False)[1]
+    if JOINS_ITEMS and not with_x and _is_worth_joining(x, n):
+        return gradients(_joined(grad, n), _joined(x, n), h, with_x=False)
     launch = _plan_gradients(x.device, x.shape, grad.stride(), x.stride(), x.itemsize, n, h.stride())
     grad_x, partials = empty(x, *x.shape if with_x else [0], dtype=x.dtype), empty(x, launch.grid, n, n)
     launch(grad=grad, x=x, h=h, grad_x=grad_x if with_x else None, partials=partials)

@@ -6,6 +6,7 @@ add_products(...)               Adds a tile's share to that product.
 mix_packed, gradients_packed    The loops over packed tiles, or None for a chip that has none.
 SPANS_ROWS                      Whether a tile may run on from one short row into the next.
 ONE_PASS                        Whether one kernel finds both gradients.
+JOINS_ITEMS                     Whether many items of short streams are first copied into one of long streams.
 """
 
 from ..runtime import ASCEND
@@ -17,4 +18,4 @@ else:
 
 readable, product_side, add_products = chip.readable, chip.product_side, chip.add_products
 mix_packed, gradients_packed = chip.mix_packed, chip.gradients_packed
-SPANS_ROWS, ONE_PASS = chip.SPANS_ROWS, chip.ONE_PASS
+SPANS_ROWS, ONE_PASS, JOINS_ITEMS = chip.SPANS_ROWS, chip.ONE_PASS, chip.JOINS_ITEMS

@@ -10,6 +10,7 @@ __all__ = ["add_products", "gradients_packed", "mix_packed"]
 
 SPANS_ROWS = True
 ONE_PASS = True
+JOINS_ITEMS = False  # packed tiles read short streams in place
 product_side = ceil_pow2
 
 

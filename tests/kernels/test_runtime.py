@@ -44,15 +44,15 @@ def test_tensors_go_by_name_and_each_dtype_and_alignment_gets_its_kernel(launch)
             ({"y": None, "x": x}, 2 * x),
             ({"x": y}, 2 * y),
         ]:
-            launch(**tensors, out=out)
+            launch.run(**tensors, out=out)
             assert torch.equal(out, expected)
 
 
 def test_wrong_names_are_errors(launch):
     x = torch.ones(256, device=DEVICE)
-    launch(x=x, out=x)
+    launch.run(x=x, out=x)
     with pytest.raises(TypeError, match="add_kernel has no tensor z"):
-        launch(x=x, z=x, out=x)
+        launch.run(x=x, z=x, out=x)
     with pytest.raises(TypeError, match="add_kernel has no argument HEIGHT"):
         Launch(add_kernel, 1, factor=2.0, WIDTH=8, HEIGHT=8)
     with pytest.raises(TypeError, match="add_kernel needs a value for WIDTH"):
@@ -91,10 +91,10 @@ def test_the_bare_allocator_is_still_there():
 @pytest.mark.accelerator
 def test_a_repeated_launch_skips_tritons_jit_unless_a_profiler_listens(launch):
     x, heard = torch.ones(256, device=DEVICE), []
-    launch(x=x, out=x)
+    launch.run(x=x, out=x)
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("through Triton's JIT")):
-        launch(x=x, out=x)
+        launch.run(x=x, out=x)
     with mock.patch.object(triton.knobs.runtime, "launch_enter_hook", lambda about: heard.append(about.get()["name"])):
-        launch(x=x, out=x)
+        launch.run(x=x, out=x)
     assert heard == ["add_kernel"]
     assert (x == 8).all()

@@ -110,7 +110,7 @@ def test_a_mistyped_variable_is_named(monkeypatch):
 def test_a_failing_kernel_raises(wrap):
     function = wrap(lambda x, h: mhc_res_ops.mhc_res(x, h))
     arguments = on_device(torch.ones(1, 1, 1), torch.ones(1, 1))
-    with mock.patch("mhc_res_ops.kernels.runtime.Launch.__call__", side_effect=OSError("planted")):
+    with mock.patch("mhc_res_ops.kernels.runtime.Launch.run", side_effect=OSError("planted")):
         with mhc_res_ops.backend("reference"):
             assert function(*arguments) == 1
         with mhc_res_ops.backend("triton"), pytest.raises(OSError, match="planted"):

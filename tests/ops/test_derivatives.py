@@ -120,7 +120,7 @@ def test_per_sample_gradients(case, backend):
 
 def test_nested_vmap_over_tokens_launches_no_more_than_one_call(case, kernels):
     def launches(function, tensors):
-        with mock.patch.object(Launch, "__call__") as launch:
+        with mock.patch.object(Launch, "run") as launch:
             function(*tensors)
         return launch.call_count
 

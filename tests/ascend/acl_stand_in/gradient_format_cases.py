@@ -46,7 +46,7 @@ def test_kernels_read_the_plain_gradients(name):
     entry, read = ENTRIES[name], set()
     arguments = [x.npu() if isinstance(x, torch.Tensor) else x for x in entry.sample(5, torch.float32)]
     arguments[0].requires_grad_()
-    with mhc_res_ops.backend("triton"), mock.patch.object(Launch, "__call__", note):
+    with mhc_res_ops.backend("triton"), mock.patch.object(Launch, "run", note):
         outputs = [y for y in as_tuple(entry.function(*arguments)) if y.requires_grad]
         plain = [torch.empty_like(y) for y in outputs]
         with as_blocked(plain) as blocked:

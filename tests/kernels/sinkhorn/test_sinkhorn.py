@@ -110,7 +110,7 @@ def test_leading_dimensions_empty_and_oversized_matrices(backend, shape):
 
 
 def test_kernels_serve_sides_up_to_256(kernels):
-    with mock.patch("mhc_res_ops.kernels.runtime.Launch.__call__") as launch:
+    with mock.patch("mhc_res_ops.kernels.runtime.Launch.run") as launch:
         sinkhorn(*on_device(torch.zeros(1, 256, 256)))
     launch.assert_called_once()
 

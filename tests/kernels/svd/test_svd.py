@@ -135,7 +135,7 @@ def test_several_pairs_of_blocks(kernels):
 
 def test_lost_columns_are_replaced_in_blocks(kernels):
     """The noise that every entry starts with makes these rare, so here a column is zeroed after it."""
-    run = Launch.__call__
+    run = Launch.run
 
     def zero_a_column(launch, **tensors):
         run(launch, **tensors)
@@ -143,14 +143,14 @@ def test_lost_columns_are_replaced_in_blocks(kernels):
             tensors["columns"][:, 1, : LONG[0]] = 0
 
     x = torch.randn(LONG) * torch.tensor([1, 0, 1])
-    with mock.patch.object(Launch, "__call__", zero_a_column):
+    with mock.patch.object(Launch, "run", zero_a_column):
         assert_decomposes(x.to(DEVICE))
 
 
 @pytest.mark.parametrize("side", [32, 33, 65])
 def test_no_loop_over_the_batch(kernels, side):
     def launches(count):
-        with mock.patch.object(Launch, "__call__") as launch:
+        with mock.patch.object(Launch, "run") as launch:
             ops.svd(torch.empty(count, side, side, device=DEVICE))
         return launch.call_count
 

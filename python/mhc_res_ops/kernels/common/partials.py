@@ -63,5 +63,5 @@ def sum_partials(partials: Tensor, out: Tensor | None = None) -> Tensor:
     """The sum of a contiguous float32 tensor over its first dimension."""
     rows, *size = partials.shape
     out = empty(partials, *size) if out is None else out
-    plan_sum(out.device, rows, out.numel())(partials=partials, out=out)
+    plan_sum(out.device, rows, out.numel()).run(partials=partials, out=out)
     return out

@@ -66,7 +66,7 @@ def forward(
         shared_weight=shared_weight,
         CHOSEN=weights.shape[1],
     )
-    launch(logits=logits, input_ids=input_ids.contiguous(), table=table, weights=weights, ids=ids)
+    launch.run(logits=logits, input_ids=input_ids.contiguous(), table=table, weights=weights, ids=ids)
 
 
 def backward(logits: Tensor, input_ids: Tensor, table: Tensor, grad_weights: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def backward(logits: Tensor, input_ids: Tensor, table: Tensor, grad_weights: Ten
         table_stride=table.stride(0),
         grad_stride=grad_weights.stride(0),
     )
-    launch(
+    launch.run(
         logits=logits, input_ids=input_ids.contiguous(), table=table, grad_weights=grad_weights, grad_logits=grad_logits
     )
     return grad_logits

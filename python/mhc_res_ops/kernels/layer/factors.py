@@ -144,7 +144,7 @@ def find_factors(
     factors = empty(stats, tokens, shape.factors.length)
     partials = empty(stats, cdiv(tokens, BACKWARD_GROUP[n]), shape.MIXES + (1 if shape.is_head else 3))
     norm = weights.norm_weight is not None
-    _plan(stats.device, tokens, shape, norm, options, post_stride, comb_stride, products_stride)(
+    _plan(stats.device, tokens, shape, norm, options, post_stride, comb_stride, products_stride).run(
         stats=stats,
         scale=weights.scale,
         base=weights.base,

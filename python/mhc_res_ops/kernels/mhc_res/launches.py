@@ -68,7 +68,7 @@ def mix(x: Tensor, h: Tensor) -> Tensor:
         by_stream.copy_(mix(_joined(x, n), h).view(by_stream.shape))
     else:
         x = readable(x)
-        _plan_mix(x.device, x.shape, x.stride(), x.itemsize, n, h.stride())(x=x, h=h, out=out)
+        _plan_mix(x.device, x.shape, x.stride(), x.itemsize, n, h.stride()).run(x=x, h=h, out=out)
     return out
 
 
@@ -118,5 +118,5 @@ def gradients(grad: Tensor, x: Tensor, h: Tensor, with_x: bool) -> tuple[Tensor,
         return gradients(_joined(grad, n), _joined(x, n), h, with_x=False)
     launch = _plan_gradients(x.device, x.shape, grad.stride(), x.stride(), x.itemsize, n, h.stride())
     grad_x, partials = empty(x, *x.shape if with_x else [0], dtype=x.dtype), empty(x, launch.grid, n, n)
-    launch(grad=grad, x=x, h=h, grad_x=grad_x if with_x else None, partials=partials)
+    launch.run(grad=grad, x=x, h=h, grad_x=grad_x if with_x else None, partials=partials)
     return grad_x, sum_partials(partials)

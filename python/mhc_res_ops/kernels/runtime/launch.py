@@ -22,7 +22,7 @@ class Launch:
     """A kernel with its grid and all arguments but the tensors, which come first in its signature.
 
         launch = Launch(scale_kernel, grid, tokens=tokens, WIDTH=64)
-        launch(x=x, out=out)
+        launch.run(x=x, out=out)
 
     Triton takes longer to find a compiled kernel than a small one takes to run. So a call that repeats an
     earlier one in dtypes and alignment goes straight to the kernel that Triton chose then.
@@ -32,7 +32,7 @@ class Launch:
         self,
         kernel: Any,
         grid: int,
-        *scalars: Any,
+        *,
         warps: int = 4,
         stages: int = 1,
         early: bool = False,
@@ -40,15 +40,14 @@ class Launch:
         **arguments: Any,
     ) -> None:
         self.kernel, self.grid = kernel, grid
-        unnamed = [name for name in kernel.arg_names if name not in arguments]
-        count = len(unnamed) - len(scalars)
-        arguments.update(zip(unnamed[count:], scalars, strict=True))
+        tensors = [name for name in kernel.arg_names if name not in arguments]
+        others = kernel.arg_names[len(tensors) :]
         if unknown := arguments.keys() - kernel.arg_names:
             raise TypeError(f"{kernel.fn.__name__} has no argument {', '.join(sorted(unknown))}")
-        if missing := [name for name in kernel.arg_names[count:] if name not in arguments]:
+        if missing := [name for name in others if name not in arguments]:
             raise TypeError(f"{kernel.fn.__name__} needs a value for {', '.join(missing)}")
-        self.absent = dict.fromkeys(unnamed[:count])  # None for each tensor, in the kernel's order
-        self.values = tuple(arguments[name] for name in kernel.arg_names[count:])
+        self.absent = dict.fromkeys(tensors)  # None for each tensor, in the kernel's order
+        self.values = tuple(arguments[name] for name in others)
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
         if registers and not ASCEND:  # of a thread, at most
             self.options["maxnreg"] = registers
@@ -56,12 +55,10 @@ class Launch:
             self.options["launch_pdl"] = True
         self.known: dict[tuple[Any, ...], Direct | None] = {}
 
-    def __call__(self, *positional: Tensor | None, **tensors: Tensor | None) -> None:
+    def run(self, **tensors: Tensor | None) -> None:
         """Run on the tensors' device and its current stream. A tensor that is not named is None."""
         if self.grid == 0:
             return
-        if positional:
-            tensors.update(zip(self.absent, positional, strict=False))
         tensors = self.absent | tensors  # an unknown name makes it longer than any that is known
         addresses: list[int | None] = []
         traits: list[Any] = []

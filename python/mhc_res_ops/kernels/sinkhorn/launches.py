@@ -37,6 +37,7 @@ def _plan(device: torch.device, shape: torch.Size, iters: int, backward: bool, *
     # Scratch memory goes by the program, so a kernel that uses any starts no more programs than can run at once.
     per_sm = cdiv(WARPS_PER_SM, layout.warps) if backward or not layout.RESIDENT else None
     grid = programs(cdiv(matrices, layout.GROUP), device, per_sm=per_sm)
+    others: dict = strides | ({"SEGMENT": SEGMENT} if backward else {})
     launch = Launch(
         sinkhorn_backward_kernel if backward else sinkhorn_kernel,
         grid,
@@ -46,7 +47,7 @@ def _plan(device: torch.device, shape: torch.Size, iters: int, backward: bool, *
         columns=columns,
         iters=iters,
         LAYOUT=layout,
-        **strides | ({"SEGMENT": SEGMENT} if backward else {}),
+        **others,
     )
     kept_rows = 0 if layout.RESIDENT else cdiv(rows, layout.ROWS) * layout.ROWS * (2 if backward else 1)
     potentials = min(iters, SEGMENT) + cdiv(iters, SEGMENT)
@@ -58,7 +59,7 @@ def forward(log_alpha: Tensor, iters: int) -> Tensor:
     x, stride = as_rows(log_alpha, shape[-2] * shape[-1])
     launch, scratch, _ = _plan(log_alpha.device, shape, iters, backward=False, stride=stride)
     out = empty(log_alpha, *shape, dtype=log_alpha.dtype)
-    launch(x=x, out=out, scratch=empty(out, scratch))
+    launch.run(x=x, out=out, scratch=empty(out, scratch))
     return out
 
 
@@ -67,5 +68,5 @@ def backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
     (x, stride), (rows, grad_stride) = as_rows(log_alpha, shape[-2] * shape[-1]), as_rows(grad, shape[-2] * shape[-1])
     launch, scratch, history = _plan(grad.device, shape, iters, backward=True, stride=stride, grad_stride=grad_stride)
     grad_x = empty(grad, *shape, dtype=log_alpha.dtype)
-    launch(x=x, grad=rows, grad_x=grad_x, scratch=empty(grad, scratch), history=empty(grad, history))
+    launch.run(x=x, grad=rows, grad_x=grad_x, scratch=empty(grad, scratch), history=empty(grad, history))
     return grad_x

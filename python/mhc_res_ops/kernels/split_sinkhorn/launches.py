@@ -43,7 +43,7 @@ def forward(mixes: Tensor, scale: Tensor, base: Tensor, options: Options) -> tup
     pre, post, comb = allocate(mixes, (gate, gate, buffer((*batch, n, n), dtype)))
     rows, stride = as_rows(mixes, width)
     launch = _plan(mixes.device, mixes.numel() // width, options, backward=False, mixes_stride=stride)
-    launch(mixes=rows, scale=scale.contiguous(), base=base.contiguous(), pre=pre, post=post, comb=comb)
+    launch.run(mixes=rows, scale=scale.contiguous(), base=base.contiguous(), pre=pre, post=post, comb=comb)
     return pre, post, comb
 
 
@@ -63,7 +63,7 @@ def backward(
     (grad_pre, pre_stride), (grad_post, post_stride) = as_rows(grad_pre, n), as_rows(grad_post, n)
     grad_mixes, partials = empty(mixes, *mixes.shape, dtype=mixes.dtype), empty(mixes, cdiv(tokens, group), width + 3)
     strides = {"pre_stride": pre_stride, "post_stride": post_stride, "comb_stride": comb_stride}
-    _plan(mixes.device, tokens, options, backward=True, mixes_stride=mixes_stride, **strides)(
+    _plan(mixes.device, tokens, options, backward=True, mixes_stride=mixes_stride, **strides).run(
         mixes=rows,
         scale=scale.contiguous(),
         base=base.contiguous(),

@@ -68,7 +68,7 @@ def _plan_lift(device: torch.device, shape: torch.Size, rank: int) -> Launch:
 
 def lift(s: Tensor, leading: Tensor) -> None:
     """Lift the whole float32 `s` off zero, for the sake of the gradient, and copy its first values to `leading`."""
-    _plan_lift(s.device, s.shape, leading.shape[-1])(s=s, leading=leading)
+    _plan_lift(s.device, s.shape, leading.shape[-1]).run(s=s, leading=leading)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -127,7 +127,7 @@ def backward(grads: tuple[Tensor | None, ...], factors: list[Tensor], rank: int,
     along_v = None if grad_vh is None else matmul(vh, grad_vh, transposed="b")
     m, n, core = u.shape[-2], vh.shape[-1], empty(s, *s.shape, s.shape[-1])
     launch = _plan_core(s.device, s.shape, rank, "u" if m > n else "v" if m < n else "")
-    launch(s=s, grad_s=grad_s, along_u=along_u, along_v=along_v, core=core)
+    launch.run(s=s, grad_s=grad_s, along_u=along_u, along_v=along_v, core=core)
     if m < n:
         return matmul(u, matmul(core, vh, added=grad_vh, divisors=s), dtype=dtype)
     return matmul(matmul(u, core, added=grad_u if m > n else None, divisors=s), vh, dtype=dtype)

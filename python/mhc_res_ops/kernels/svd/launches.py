@@ -47,15 +47,17 @@ def _in_blocks(x: Tensor, view: View, factors: dict[str, Tensor], rank: int, vec
     start, rounds, finish, buffers = _plan_blocks(x.device, view, rank, vectors)
     columns, grams, norms, stamps = allocate(x, buffers)
     peaks = torch.linalg.vector_norm(x, math.inf, (1, 2))
-    start(x=x, peaks=peaks, columns=columns)
+    start.run(x=x, peaks=peaks, columns=columns)
     queues = {"queues": stamps.view(torch.int64)[-view.matrices :]} if rounds.queued else {}
     stamps.zero_()
     for launch in rounds.launches:
-        launch(x=columns, grams=grams, norms=norms, stamps=stamps, **queues)
+        launch.run(x=columns, grams=grams, norms=norms, stamps=stamps, **queues)
     del grams  # the sort can use its memory
 
     sorted_norms, order = norms[-1].sort(descending=True, stable=True)
-    finish(columns=columns, peaks=peaks, norms=norms, stamps=stamps, sorted_norms=sorted_norms, order=order, **factors)
+    finish.run(
+        columns=columns, peaks=peaks, norms=norms, stamps=stamps, sorted_norms=sorted_norms, order=order, **factors
+    )
 
 
 def _decompose(x: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
@@ -68,7 +70,7 @@ def _decompose(x: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
     if vectors:
         factors["u"], factors["v"] = (vh, u) if view.wide else (u, vh)
     if on_chip := plan_on_chip(x.device, view, rank, vectors):
-        on_chip(x=x, **factors)
+        on_chip.run(x=x, **factors)
     else:
         _in_blocks(x, view, factors, rank, vectors)
 

@@ -194,5 +194,5 @@ def matmul(
         a.device, a.shape, b.shape, transposed, () if added is None else added.shape[-2:], whole
     )
     out = empty(a, *((shares, *shape) if shares > 1 else shape), dtype=dtype)
-    launch(a=a, b=b, added=added, divisors=divisors, out=out)
+    launch.run(a=a, b=b, added=added, divisors=divisors, out=out)
     return sum_partials(out) if shares > 1 else out

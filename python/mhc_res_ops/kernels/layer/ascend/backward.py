@@ -38,7 +38,7 @@ def backward(
     if fn is None or stats is None:  # hc_post alone
         of_tokens = post_weight_gradients(x, f, given["out"])
         launch = _plan_post(x.device, tokens, n, width, post_itemsize(sources))
-        launch(grad_out=given["out"], post=sources.post, comb=sources.comb, grad_x=grad_x, grad_f=grad_f)
+        launch.run(grad_out=given["out"], post=sources.post, comb=sources.comb, grad_x=grad_x, grad_f=grad_f)
         return PackedGradients(grad_x, grad_f, of_tokens, empty(x, 0), empty(x, 0))
 
     streams = x if f is None else post(sources)  # x' is not saved, since its owner may change it in place

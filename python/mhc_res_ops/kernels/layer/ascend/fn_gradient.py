@@ -117,6 +117,6 @@ def _plan(device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype) -
 def write_fn_gradient(grad_fn: Tensor, streams: Tensor, factors: Tensor, shape: Shape) -> None:
     launches = _plan(streams.device, len(streams), shape, streams.dtype)
     parts, units, shares = allocate(streams, launches.buffers)
-    launches.split(factors=factors, parts=parts, units=units)
-    launches.multiply(x=streams, parts=parts, shares=shares)
-    launches.join(shares=shares, units=units, grad_fn=grad_fn)
+    launches.split.run(factors=factors, parts=parts, units=units)
+    launches.multiply.run(x=streams, parts=parts, shares=shares)
+    launches.join.run(shares=shares, units=units, grad_fn=grad_fn)

@@ -110,7 +110,7 @@ def post(sources: Sources) -> Tensor:
     x = sources.x
     *_, n, width = shape = x.shape
     out = empty(x, *shape, dtype=x.dtype)
-    _plan_post(x.device, x.numel() // (n * width), n, width, post_itemsize(sources))(out=out, **contiguous(sources))
+    _plan_post(x.device, x.numel() // (n * width), n, width, post_itemsize(sources)).run(out=out, **contiguous(sources))
     return out
 
 
@@ -121,12 +121,12 @@ def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
     launches = _plan_pre(x.device, x.dtype, x.shape, len(fn), post_itemsize(sources), norm_weight is not None, options)
     out, y, next_post, next_comb, stats, fn_parts, units, products, squares = allocate(x, launches.buffers)
     if sources.f is None:
-        launches.first(fn=fn, fn_parts=fn_parts, units=units)
+        launches.first.run(fn=fn, fn_parts=fn_parts, units=units)
     else:
-        launches.first(out=out, fn=fn, fn_parts=fn_parts, units=units, **inputs)
+        launches.first.run(out=out, fn=fn, fn_parts=fn_parts, units=units, **inputs)
     streams = inputs["x"] if sources.f is None else out
-    launches.project(x=streams, fn_parts=fn_parts, products=products, squares=squares)
-    launches.collapse(
+    launches.project.run(x=streams, fn_parts=fn_parts, products=products, squares=squares)
+    launches.collapse.run(
         x=streams,
         products=products,
         squares=squares,

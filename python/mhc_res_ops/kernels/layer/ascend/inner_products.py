@@ -163,7 +163,7 @@ def gather_products(
     """The gradient of comb, then that of post, in one vector."""
     n = pairings[0].LEFT
     out = empty(of_x, tokens * (n * n + n))
-    _plan_gather(out.device, tokens, slice_tokens, slices, *pairings)(of_x=of_x, of_f=of_f, out=out)
+    _plan_gather(out.device, tokens, slice_tokens, slices, *pairings).run(of_x=of_x, of_f=of_f, out=out)
     return out
 
 
@@ -175,7 +175,7 @@ def post_weight_gradients(x: Tensor, f: Tensor, grad_out: Tensor) -> Tensor:
     pairings = source_pairings(n, n)
     of_x, of_f = (pairing.room(x, tokens) for pairing in pairings)
     launch = _plan_products(x.device, tokens, width, x.element_size(), *pairings)
-    launch(left=x, f=f, right=grad_out, of_left=of_x, of_f=of_f)
+    launch.run(left=x, f=f, right=grad_out, of_left=of_x, of_f=of_f)
     return gather_products(of_x, of_f, pairings, tokens)
 
 
@@ -185,5 +185,5 @@ def products_with_grad_y(streams: Tensor, grad_y: Tensor) -> tuple[Tensor, int]:
     pairing = Pairing(16, 1, n)  # the cube takes 16 rows at the least
     products = pairing.room(streams, tokens)
     launch = _plan_products(streams.device, tokens, width, streams.element_size(), pairing, None)
-    launch(left=grad_y, right=streams, of_left=products)
+    launch.run(left=grad_y, right=streams, of_left=products)
     return products, pairing.stride

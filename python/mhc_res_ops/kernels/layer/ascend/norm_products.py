@@ -69,5 +69,5 @@ def norm_products(
     """The kernel's `products`, and the stride of their rows."""
     products = empty(streams, len(streams), 2 * shape.N)
     launch = _plan(streams.device, len(streams), shape, streams.element_size())
-    launch(x=streams, grad_y=grad_y, norm_weight=norm_weight, stats=stats, products=products)
+    launch.run(x=streams, grad_y=grad_y, norm_weight=norm_weight, stats=stats, products=products)
     return products, 2 * shape.N

@@ -319,7 +319,7 @@ def write_stream_gradients(sources: Sources, shape: Shape, **tensors: Tensor | N
     given, norm = tensors["grad_out"] is not None, tensors["norm_weight"] is not None
     chosen = _plan(x.device, len(x), shape, itemsize, operands, given, norm)
     buffers = dict(zip(chosen.buffers, allocate(x, list(chosen.buffers.values())), strict=True))
-    chosen.launch(**tensors, **buffers)
+    chosen.launch.run(**tensors, **buffers)
     if chosen.fusion is None:
         return empty(x, 0), buffers.get("norm_shares")
     pairings = chosen.fusion.OF_X, chosen.fusion.OF_F

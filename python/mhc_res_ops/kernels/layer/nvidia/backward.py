@@ -39,14 +39,14 @@ def backward(
         factors, of_gates = None, empty(x, 0)
     else:
         products = empty(x, tokens, 2 * n)
-        plan_inner_products(x.device, tokens, shape, strides, y_stride)(
+        plan_inner_products(x.device, tokens, shape, strides, y_stride).run(
             grad_y=grad_y, norm_weight=norm_weight, stats=stats, products=products, **inputs
         )
         factors, of_gates = find_factors(products, 2 * n, stats, grads, weights, options, shape)
 
     pre_alone = grad_out is None and norm_weight is None
     launches = plan_streams(x.device, tokens, shape, x.dtype, strides, grad_strides, f is not None, pre_alone)
-    prepared = launches.prepare(x, fn) if launches.prepare else None
+    prepared = launches.prepare.run(x, fn) if launches.prepare else None
     grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
     through_fn = empty(x, launches.through_fn) if launches.through_fn else None
     given = {"grad_out": grad_out, **inputs}
@@ -64,14 +64,14 @@ def backward(
         written = {"grad_x": grad_x, "grad_f": grad_f, "token_partials": token_partials}
         for chunk in run.chunks:
             if chunk.through_fn:
-                chunk.through_fn(x=sources.x, fn=fn, prepared=prepared, factors=factors, through_fn=through_fn)
-                chunk.sources(through_fn=through_fn, **given, **written)
+                chunk.through_fn.run(x=sources.x, fn=fn, prepared=prepared, factors=factors, through_fn=through_fn)
+                chunk.sources.run(through_fn=through_fn, **given, **written)
             elif fn is None:
-                chunk.sources(**given, **written)
+                chunk.sources.run(**given, **written)
             else:
-                chunk.sources(prepared=prepared, weight_partials=weight_partials, **given, **written)
+                chunk.sources.run(prepared=prepared, weight_partials=weight_partials, **given, **written)
         if run.weights:
-            run.weights(weight_partials=weight_partials, **given)
+            run.weights.run(weight_partials=weight_partials, **given)
         of_runs.append(sum_partials(token_partials))
         share = sum_partials(weight_partials)
         of_weights = share if of_weights is None else of_weights.add_(share)

@@ -179,7 +179,7 @@ def post(sources: Sources) -> Tensor:
     *_, n, width = shape = sources.x.shape
     (x, f, post, comb), strides = readable(sources, n, width)
     out = empty(x, *shape, dtype=x.dtype)
-    plan_post(x.device, x.numel() // (n * width), n, width, strides)(x=x, f=f, post=post, comb=comb, out=out)
+    plan_post(x.device, x.numel() // (n * width), n, width, strides).run(x=x, f=f, post=post, comb=comb, out=out)
     return out
 
 
@@ -191,10 +191,12 @@ def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
     with_post, norm = f is not None, norm_weight is not None
     launches = _plan(x.device, x.dtype, shape, fn.shape[0], strides, with_post, norm, options)
     out, y, next_post, next_comb, stats, partials, counters = allocate(x, launches.buffers)
-    prepared = launches.prepare(x, fn, counters) if launches.prepare else None
+    prepared = launches.prepare.run(x, fn, counters) if launches.prepare else None
     for project, collapse in launches.chunks:
-        project(x=x, f=f, post=post, comb=comb, fn=fn, prepared=prepared, out=out, partials=partials, counters=counters)
-        collapse(
+        project.run(
+            x=x, f=f, post=post, comb=comb, fn=fn, prepared=prepared, out=out, partials=partials, counters=counters
+        )
+        collapse.run(
             x=out if with_post else x,
             scale=scale,
             base=base,

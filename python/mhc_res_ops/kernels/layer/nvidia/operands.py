@@ -193,9 +193,9 @@ class Preparation:
     size: int
     dtype: torch.dtype
 
-    def __call__(self, x: torch.Tensor, fn: torch.Tensor | None, counters: torch.Tensor | None = None) -> torch.Tensor:
+    def run(self, x: torch.Tensor, fn: torch.Tensor | None, counters: torch.Tensor | None = None) -> torch.Tensor:
         prepared = empty(x, self.size, dtype=self.dtype)
-        self.launch(x=x, fn=fn, prepared=prepared, counters=counters)
+        self.launch.run(x=x, fn=fn, prepared=prepared, counters=counters)
         return prepared
 
 

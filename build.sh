@@ -9,8 +9,8 @@ cd "$(dirname "$0")"
 
 case $* in
   "" | check) mode=check ;;
-  test) mode=test selection="not exhaustive" ;;
-  "test all") mode=test selection="" ;;
+  test) mode=test selection="not exhaustive and not release" ;;
+  "test all") mode=test selection="not release" ;;
   *) echo "usage: bash build.sh [test [all]]" >&2 && exit 2 ;;
 esac
 

@@ -182,7 +182,7 @@ def _number(operation: Operation, operands: list[Any]) -> int | None:
     if dialect not in ("arith", "affine", "math"):
         raise NotImplementedError(f"the estimator does not know {operation.name}")
     if None in operands:
-        return None
+        return 0 if name == "andi" and 0 in operands else None
     if name in _INTEGER:
         return _INTEGER[name](*operands)
     if dialect == "affine":

@@ -95,9 +95,8 @@ def _runtime():
 
 
 def _assembly(linalg):
-    upstream = _run(
-        PROGRAMS / "bishengir-opt", "--execution-engine-convert-hfusion-to-upstream", text=_on_one_core(linalg)
-    )
+    passes = "--inline-scope=force-inline", "--execution-engine-convert-hfusion-to-upstream"
+    upstream = _run(PROGRAMS / "bishengir-opt", *passes, text=_on_one_core(linalg))
     upstream = re.sub(r"^module attributes .*\{$", "module {", _CHIP_ONLY.sub("", upstream), flags=re.M)
     with tempfile.NamedTemporaryFile(suffix=".mlir") as lowered:
         _run(PROGRAMS / "bishengir-opt", *_TO_LLVM, "-o", lowered.name, text=_GATHER.sub(_spelt_out, upstream))

@@ -1,14 +1,16 @@
 """Every kernel that the public functions launch compiles well for 910B, 910C and 950."""
 
+import re
+
 import pytest
 import torch
 
 import planted_kernels
 from ascend.compile_gate import faults
-from ascend.vendor_compiler import CHIPS, MAIN_CHIP, target
+from ascend.vendor_compiler import CHIPS, MAIN_CHIP, back_end, front_end, target
 from plans.any_chip import *  # noqa: F403
 from plans.cover import Depth, cover, launches, shards
-from plans.survey import REAL
+from plans.survey import FAMILIES, REAL
 from recording import record
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
@@ -39,6 +41,7 @@ SCALAR_WORK = {
     "svd_on_chip_kernel": {"scalar buffer access": CONVERGENCE},
     "svd_start_kernel": {"scalar buffer access": PEAK},
     "svd_phase_kernel": {"scalar read": STAMPS, "scalar read in a loop": STAMPS, "scalar buffer access": CONVERGENCE},
+    "svd_table_kernel": {"scalar read": STAMPS, "scalar read in a loop": STAMPS, "scalar buffer access": CONVERGENCE},
     "svd_finish_kernel": {
         "scalar read": STAMPS,
         "scalar read in a loop": STAMPS,
@@ -60,20 +63,46 @@ def faults_of(chip, recorded):
     }
 
 
-def each_chip(test):
-    """The quick run takes the first chip alone."""
-    chips = [chip if chip == MAIN_CHIP else pytest.param(chip, marks=pytest.mark.exhaustive) for chip in CHIPS]
-    return pytest.mark.parametrize("chip", chips)(test)
+def faults_of_cover(chip, family, depth, shard=slice(None)):
+    return faults_of(chip, launches(cover(family, depth), target(chip), CHIPS[chip], depth)[shard])
 
 
-@each_chip
-@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.CHOICES, Depth.LAYOUTS))
-def test_kernels_compile(family, depth, shard, chip):
-    assert faults_of(chip, launches(cover(family, depth), target(chip), CHIPS[chip], depth)[shard]) == {}
+@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.LAYOUTS))
+def test_kernels_compile(family, depth, shard):
+    assert faults_of_cover(MAIN_CHIP, family, depth, shard) == {}
 
 
 @pytest.mark.exhaustive
-@each_chip
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_910c_gets_the_code_of_the_910b(family):
+    """So what holds for the one holds for the other. Only the first line differs, which describes the chip."""
+
+    def code(chip):
+        recorded = launches(cover(family, Depth.KERNELS), target(chip), CHIPS[chip], Depth.KERNELS)
+        return [re.sub("module attributes .*", "", back_end(front_end(chip, each)).lowered) for each in recorded]
+
+    assert all(of_910b := code(MAIN_CHIP))
+    assert code("Ascend910_9382") == of_910b
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shard", range(2))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_choice_compiles_for_the_950(family, shard):
+    assert faults_of_cover("Ascend950PR_9579", family, Depth.CHOICES, slice(shard, None, 2)) == {}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("chip", [chip for chip in CHIPS if chip != MAIN_CHIP])
+@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.LAYOUTS))
+def test_every_layout_compiles_for_the_other_chips(family, depth, shard, chip):
+    assert faults_of_cover(chip, family, depth, shard) == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "chip", [chip if chip == MAIN_CHIP else pytest.param(chip, marks=pytest.mark.release) for chip in CHIPS]
+)
 def test_kernels_compile_at_real_sizes(chip):
     with record(target(chip), CHIPS[chip]) as recorded:
         for call in REAL:

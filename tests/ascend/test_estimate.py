@@ -1,9 +1,10 @@
-"""The counts that decide the layer's speed on Ascend, and the estimator that finds them. Nothing here is timed."""
+"""The counts that decide speed on Ascend, and the estimator that finds them. Nothing here is timed."""
 
 import functools
 import itertools
 import operator
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ from benchmarks.estimate.chip import CHIPS
 from benchmarks.estimate.launches import estimates, recorded, total, walk
 from benchmarks.estimate.timeline import play
 from benchmarks.estimate.walk import Signal
+
+import mhc_res_ops
+from recording import intercepted
 
 CHIP = CHIPS["910B"]
 TOKENS = 1536  # few, to be quick, and the same number for each core
@@ -63,13 +67,13 @@ def test_launches_do_not_grow_with_the_tokens_and_fill_a_910b4():
     assert [launch.name for launch in many if launch.grid != launch.slots(CHIPS["910B4"])] == ["sum_partials_kernel"]
 
 
-def _turns(launch, program, slow_cube):
+def _turns(launch, program, slow_cube, buffers=("through_fn", "grad_parts")):
     """For each buffer between the cube and the vector cores, how often it changes hands; None if two copies meet."""
     slow = CHIP._replace(issue=1e5)
     cube, *vectors = play(program, [slow, CHIP, CHIP] if slow_cube else [CHIP, slow, slow], {})
     turns = {}
     for tensor, name in enumerate(launch.arguments):
-        if name.startswith(("through_fn", "grad_parts")):
+        if name.startswith(buffers):
             copies = [
                 (*copy[1:], core is cube)
                 for core in (cube, *vectors)
@@ -117,3 +121,26 @@ def test_the_estimate_of_a_published_kernel_is_near_its_time():
         published.post(4096, 3584, 8)
     (found,) = estimates([walk(*launches, CHIP)], CHIP)
     assert found.microseconds == pytest.approx(published.PUBLISHED[0].microseconds[4096, 3584], rel=0.2)
+
+
+@pytest.mark.parametrize(("count", "side", "most"), [(64, 128, 36), (1, 256, 116), (1, 1024, 932)])
+def test_the_svd_queues_few_launches(count, side, most):
+    launches = []
+    with intercepted(CHIP.vector_cores, lambda *launch: launches.append(launch)):
+        mhc_res_ops.svd(torch.empty(count, side, side))
+    assert 0 < len(launches) <= most
+
+
+def test_the_cores_of_a_table_take_turns_however_long_each_vector_core_needs():
+    """One of them here finds its pair orthogonal. If the cube followed their branches, all would wait for ever."""
+    with recorded(CHIP) as launches:
+        mhc_res_ops.svdvals(torch.empty(1, 66, 66))
+    launch = next(each for each in launches if each.name == "svd_table_kernel")
+    cube, busy, _ = launch.program(0)
+    with mock.patch("benchmarks.estimate.walk.UNKNOWN_TRIPS", 0):
+        _, _, idle = launch.program(0)
+    assert len(idle) < len(busy)
+    signals = [[each for each in core if isinstance(each, Signal)] for core in (busy, idle)]
+    assert signals[0] == signals[1]
+    for slow_cube in False, True:
+        assert all(_turns(launch, [cube, busy, idle], slow_cube, buffers=("x", "grams")).values())

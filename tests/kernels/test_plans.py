@@ -22,7 +22,7 @@ def _new_tensors_hold_nan():
 
 
 @pytest.mark.filterwarnings("ignore:.*deterministic")
-@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.CHOICES, Depth.LAYOUTS))
+@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.LAYOUTS))
 def test_values(kernels, family, depth, shard, request):
     calls = cover(family, depth)[shard]
     request.getfixturevalue("_new_tensors_hold_nan")

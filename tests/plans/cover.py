@@ -38,6 +38,7 @@ SHIFTED_VALUES = 2**18  # smaller calls are also tried at an odd address
 class Depth(enum.IntEnum):
     """How much a cover reaches. Each depth includes those before it."""
 
+    KERNELS = 0  # each kernel
     CHOICES = 1  # each value of each choice
     PAIRS = 2  # each two of them that can come together
     LAYOUTS = 3  # each whole layout
@@ -75,7 +76,8 @@ def _up_to(depth):
 @functools.cache
 def _combinations(kernel, layout, others, tensors):
     return (
-        _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
+        _numbered([(kernel,)], Depth.KERNELS)
+        | _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
         | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.PAIRS)
         | _numbered([(kernel, *layout)], Depth.LAYOUTS)
     )
@@ -168,11 +170,8 @@ def _covers(family):
     if not ASCEND:  # NVIDIA's Triton compiles other code for a pointer that is not aligned
         calls += [dataclasses.replace(call, shifted=True) for call in calls if call.values < SHIFTED_VALUES]
     reached, by_large = _features(calls), _union(_features(large))
-    return {
-        Depth.CHOICES: _choose(calls, reached, _up_to(Depth.CHOICES)),
-        Depth.PAIRS: _choose(calls, reached, _up_to(Depth.PAIRS)),
-        Depth.LAYOUTS: large + _choose(calls, reached, ~by_large),
-    }
+    covers = {depth: _choose(calls, reached, _up_to(depth)) for depth in Depth if depth < Depth.LAYOUTS}
+    return covers | {Depth.LAYOUTS: large + _choose(calls, reached, ~by_large)}
 
 
 def cover(family, depth):
@@ -210,14 +209,17 @@ def launches(calls, target, cores, depth=None):
     return list(found.values())
 
 
-def shards(quick, exhaustive):
-    """Parameters (family, depth, shard), where `shard` is a slice of the work, so that several workers can share it."""
+def shards(depth):
+    """Parameters (family, depth, shard): each kernel once, then for the exhaustive run all of `depth`.
+
+    A `shard` is a slice of the work, so that several workers can share it.
+    """
     parameters = []
     for family in FAMILIES:
         count = 32 if family == "layer" and not ASCEND else 6
-        parameters += [pytest.param(family, quick, slice(None), id=family)] if quick else []
+        parameters += [pytest.param(family, Depth.KERNELS, slice(None), id=family)]
         parameters += [
-            pytest.param(family, exhaustive, slice(k, None, count), id=f"{family}-{k}", marks=pytest.mark.exhaustive)
+            pytest.param(family, depth, slice(k, None, count), id=f"{family}-{k}", marks=pytest.mark.exhaustive)
             for k in range(count)
         ]
     return parameters

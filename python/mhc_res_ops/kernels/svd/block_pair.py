@@ -136,13 +136,14 @@ def solve(
     pair: Sides,
     sizes: Sizes,
     turn: tl.tensor,
-    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
     """Sum the shares of a Gram matrix, and note the columns' lengths in `norms`. Unless the columns are orthogonal,
     put Q in place of the first share and set `stamp` to turn + 1.
 
     Q also sorts the columns by length, which saves many sweeps on a graded matrix.
     """
+    WIDTH: tl.constexpr = BLOCKS.WIDTH
     width, columns = sizes.width, pair.left.columns + pair.right.columns
     slot, row = tl.arange(0, WIDTH)[None, :], tl.arange(0, 2 * WIDTH)[:, None]
     offsets = column_per_lane(row * (2 * WIDTH), slot)
@@ -176,3 +177,6 @@ def solve(
         for side in tl.static_range(2):
             tl.store(grams + offsets + side * WIDTH, q[side], mask=masks[side])
         tl.store(stamp + tl.arange(0, 1), tl.zeros((1,), tl.int32) + (turn + 1))
+    elif BLOCKS.ALWAYS_ROTATES:
+        for side in tl.static_range(2):
+            tl.store(grams + offsets + side * WIDTH, jacobi.identity(place[side], WIDTH), mask=masks[side])

@@ -17,7 +17,7 @@ from ..runtime import Launch, cdiv, ceil_pow2
 from . import block_pair
 from .block_pair import Sizes, Steps
 from .layout import ALIGN, Block, Sides, View
-from .target import latest_stamp
+from .target import blocks_of, latest_stamp
 
 GRAM, SOLVE, ROTATE = (tl.constexpr(phase) for phase in range(3))
 MOST_HELPERS = 64  # programs that share a pair: one program has to add up their Gram matrices
@@ -31,6 +31,7 @@ class Blocks:
     WIDTH: int  # columns of a block, with padding
     ROWS: int  # of one step of a product
     STAGES: int | None = None  # steps whose loads are under way at a time
+    ALWAYS_ROTATES: bool = False  # an orthogonal pair too, by the identity, so that ROTATE need not read its stamp
 
 
 class Limits(NamedTuple):
@@ -39,6 +40,7 @@ class Limits(NamedTuple):
     widest: Blocks
     least_width: int  # that the matrix units need
     least_share: int  # rows that are worth a program of their own
+    pairs_together: int = 1  # a matrix has one pair, or a multiple of this
 
 
 class Cut(NamedTuple):
@@ -71,6 +73,8 @@ def most_sweeps(pairs: int) -> int:
 def cut_up(view: View, length: int, limits: Limits, room: int) -> Cut:
     """Blocks of even width, and shares of the rows if the pairs alone would not give `room` programs work."""
     pairs = cdiv(view.n, 2 * limits.widest.WIDTH)
+    if pairs > 1:
+        pairs = cdiv(pairs, limits.pairs_together) * limits.pairs_together
     width = cdiv(view.n, 2 * pairs)
     helpers = max(min(room // (view.matrices * pairs), view.m // limits.least_share, MOST_HELPERS), 1)
     shares = cdiv(view.m, helpers * LONGEST_SUM) * helpers
@@ -81,10 +85,8 @@ def cut_up(view: View, length: int, limits: Limits, room: int) -> Cut:
 
 @triton.jit
 def _pair_of(index: tl.tensor, turn: tl.tensor, sizes: Sizes) -> Sides:
-    """The round robin: the last block stays where it is, and the others go round a circle."""
-    last = 2 * sizes.pairs - 1
-    a, b = (turn + index) % last, tl.where(index == 0, last, (turn + last - index) % last)
-    left, right = tl.minimum(a, b) * sizes.width, tl.maximum(a, b) * sizes.width
+    blocks = blocks_of(index, turn, sizes.pairs)
+    left, right = blocks.left * sizes.width, blocks.right * sizes.width
     return Sides(
         Block(left, tl.minimum(tl.maximum(sizes.n - left, 0), sizes.width)),
         Block(right, tl.minimum(tl.maximum(sizes.n - right, 0), sizes.width)),
@@ -126,6 +128,6 @@ def run_phase(
         block_pair.gram(x, length, pair, steps, gram + share * size, BLOCKS)
     elif PHASE == SOLVE:
         norms = buffers.norms + (matrix + tl.minimum(turn, 1) * sizes.matrices) * sizes.n
-        block_pair.solve(x, gram, norms, stamp, pair, sizes, turn, BLOCKS.WIDTH)
-    elif tl.load(stamp) == turn + 1:
+        block_pair.solve(x, gram, norms, stamp, pair, sizes, turn, BLOCKS)
+    elif BLOCKS.ALWAYS_ROTATES or tl.load(stamp) == turn + 1:
         block_pair.rotate(x, length, pair, _steps(length, share, shares, BLOCKS.ROWS), gram, BLOCKS)

@@ -97,6 +97,14 @@ class Part(NamedTuple):
 
 
 @triton.jit
+def round_robin(index: tl.tensor, turn: tl.tensor, pairs: tl.tensor) -> Sides:
+    """Who meets in pair `index`, in ascending order. The last stays where it is, and the others go round a circle."""
+    last = 2 * pairs - 1
+    a, b = (turn + index) % last, tl.where(index == 0, last, (turn + last - index) % last)
+    return Sides(tl.minimum(a, b), tl.maximum(a, b))
+
+
+@triton.jit
 def slots(PAIRS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """Each lane's place within its matrix. Ascend compares floats in vectors, and integers one by one."""
     lane = tl.arange(0, LANES).to(tl.float32)[None, :]

@@ -12,6 +12,7 @@ Small matrices
     take(tile, lanes)                   tile[row, lanes[row, lane]]. A lone row of either serves for all of the other's.
 
 A pair of blocks
+    blocks_of(index, turn, pairs)       Their numbers, as Sides. Each two meet once in any 2 * pairs - 1 rounds.
     parts_of(pair, WIDTH)               Its columns, as one Part or as several that each move as a tile.
     symmetric(tile)                     A tile of a Gram matrix, from what `dot_floats` gave with SYMMETRIC.
     as_rotation(corners, parts)         Q, from its tile for each two parts, in the form that `rotated` takes.
@@ -33,7 +34,7 @@ as_batch, on_chip_tile, own_tiles = small.as_batch, small.on_chip_tile, small.ow
 load_columns, store_columns, take = small.load_columns, small.store_columns, small.take
 
 parts_of, symmetric, as_rotation, rotated = pairs.parts_of, pairs.symmetric, pairs.as_rotation, pairs.rotated
-column_per_lane, latest_stamp = pairs.column_per_lane, pairs.latest_stamp
+blocks_of, column_per_lane, latest_stamp = pairs.blocks_of, pairs.column_per_lane, pairs.latest_stamp
 
 
 def schedule() -> ModuleType:

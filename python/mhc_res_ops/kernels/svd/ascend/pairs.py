@@ -4,7 +4,23 @@ import triton
 import triton.language as tl
 
 from ...target import dot_floats
-from ..layout import Part, Sides
+from ..layout import Part, Sides, round_robin
+
+AT_TABLE = tl.constexpr(2)  # pairs: one for each vector core beside a cube core
+
+
+@triton.jit
+def blocks_of(index: tl.tensor, turn: tl.tensor, pairs: tl.tensor) -> Sides:
+    """Each two adjacent blocks are a couple, and it is the couples that meet in a round robin, two at a table.
+
+    They stay for two rounds, in which each block meets the two of the other couple. A sweep starts with one more
+    round, in which each block meets its own partner.
+    """
+    step, seat = turn % (2 * pairs - 1), index % AT_TABLE
+    couples = round_robin(index // AT_TABLE, tl.maximum(step - 1, 0) // 2, tl.cdiv(pairs, AT_TABLE))
+    own = 2 * tl.where(seat == 0, couples.left, couples.right)
+    left, right = 2 * couples.left + seat, 2 * couples.right + (seat + step) % 2
+    return Sides(tl.where(step == 0, own, left), tl.where(step == 0, own + 1, right))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from ...target import store
 from ..layout import Shape, Sides, Strides, Tile, Walk, slots
 
 MOST_ROWS, MOST_COLUMNS = 64, 32  # of a matrix that fits the Unified Buffer
-VALUES = 1024  # of one side, X and V together
+VALUES = 2048  # of one side, X and V together
 PIECE = tl.constexpr(1024)  # values that are stored at a time, each of which needs room for its index
 
 

@@ -8,10 +8,12 @@ import triton.language as tl
 from ... import SVD_MAX_SIDE
 from ...runtime import INTERPRETED
 from ...target import dot_floats
-from ..layout import Part, Sides
+from ..layout import Part, Sides, round_robin
 
 NARROW_WIDTH = 8 if INTERPRETED else 16  # columns of the narrowest blocks into which a matrix is cut
 MOST_PAIRS = tl.constexpr(SVD_MAX_SIDE // (2 * NARROW_WIDTH))
+
+blocks_of = round_robin
 
 
 class Rotation(NamedTuple):

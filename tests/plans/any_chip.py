@@ -12,7 +12,7 @@ import triton
 from mhc_res_ops import kernels
 from mhc_res_ops.cli.entries import ENTRIES
 from plans.call import Call
-from plans.cover import CORES, FOLLOW_THE_SIZE, Depth, cover, launches, unreached
+from plans.cover import CORES, Depth, cover, follows_the_size, launches, unreached
 from plans.survey import ASCEND, FAMILIES
 from recording import intercepted
 
@@ -65,7 +65,7 @@ def calls_of_check():
 def _is_schedule(name, value):
     """A constant that picks a kernel's job and not its tiles, or whether one call launches the kernel again."""
     constant = name.rpartition(".")[2]
-    picks_job = constant.isupper() and constant not in FOLLOW_THE_SIZE and isinstance(value, bool | str)
+    picks_job = constant.isupper() and not follows_the_size(name) and isinstance(value, bool | str)
     return picks_job or name == "launched again"
 
 

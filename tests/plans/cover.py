@@ -40,8 +40,8 @@ class Depth(enum.IntEnum):
 
     KERNELS = 0  # each kernel
     CHOICES = 1  # each value of each choice
-    PAIRS = 2  # each two of them that can come together
-    LAYOUTS = 3  # each whole layout
+    PAIRS = 2  # each two values of a layout that can come together
+    LAYOUTS = 3  # each whole layout, and each two choices of any kind
 
 
 _NUMBERS = {}  # of the features that have been seen
@@ -78,7 +78,9 @@ def _combinations(kernel, layout, others, tensors):
     return (
         _numbered([(kernel,)], Depth.KERNELS)
         | _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
-        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.PAIRS)
+        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout, 2)), Depth.PAIRS)
+        | _numbered(((kernel, *pair) for pair in itertools.product(layout, others)), Depth.LAYOUTS)
+        | _numbered(((kernel, *pair) for pair in itertools.combinations(others, 2)), Depth.LAYOUTS)
         | _numbered([(kernel, *layout)], Depth.LAYOUTS)
     )
 

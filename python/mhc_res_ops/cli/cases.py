@@ -70,7 +70,7 @@ _PRE = [
 _MATRICES = [
     Case("wide", 701, _F32, {"rows": 12, "columns": 29, "spaced": True}),
     Case("square", 3, _F32, {"rows": 16, "columns": 16, "spaced": True}),
-    Case("long", 2, _F32, {"rows": 3000, "columns": 20, "spaced": True}),
+    Case("long", 2, _F32, {"rows": 8200, "columns": 20, "spaced": True}),
     Case("in blocks", 2, _F32, {"rows": 70, "columns": 150, "spaced": True}),
 ]
 

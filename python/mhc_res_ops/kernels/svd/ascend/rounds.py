@@ -2,8 +2,8 @@
 and each launch passes over the matrices that are finished.
 
 Programs cannot wait for each other. So a program takes a *table* of four blocks, and keeps it for the two or three
-rounds in which they meet only each other (pairs.py). Its cube core multiplies for both pairs, and each of its two vector
-cores solves one. Where several programs share a pair's rows, or there is no second pair, each phase is a launch.
+rounds in which they meet only each other (pairs.py). Its cube core multiplies for both pairs, and each of its two
+vector cores solves one. Where programs share a pair's rows, or there is no second pair, each phase is a launch.
 """
 
 import itertools
@@ -20,8 +20,8 @@ from ..blocks import GRAM, ROTATE, SOLVE, Blocks, Buffers, Cut, Limits, Rounds, 
 from ..layout import View
 from .pairs import AT_TABLE
 
-# The Gram matrix of the widest blocks fills the Unified Buffer, and the cube's own tile is 16 x 16. With fewer rows than
-# a share, a pair's products take a fraction of the time of its rotations.
+# The Gram matrix of the widest blocks fills the Unified Buffer, and the cube's own tile is 16 x 16. With fewer rows
+# than a share, a pair's products take a fraction of the time of its rotations.
 LIMITS = Limits(Blocks(WIDTH=32, ROWS=128), least_width=16, least_share=4096, pairs_together=AT_TABLE.value)
 
 

@@ -9,8 +9,8 @@ cd "$(dirname "$0")"
 
 case $* in
   "" | check) mode=check ;;
-  test) mode=test selection="not exhaustive and not release" ;;
-  "test all") mode=test selection="not release" ;;
+  test) mode=test selection="not exhaustive" ;;
+  "test all") mode=test selection="" ;;
   *) echo "usage: bash build.sh [test [all]]" >&2 && exit 2 ;;
 esac
 
@@ -98,7 +98,7 @@ if [[ $mode == check ]]; then
   exit
 fi
 
-run_tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --numprocesses 2 --dist worksteal -m "$selection" "$1"; }
+run_tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --numprocesses 2 --dist worksteal -m "${2:-$selection}" "$1"; }
 
 install --requirement tests/requirements.txt
 wait $!
@@ -111,5 +111,5 @@ run_tests tests/nvidia
 use_venv .venv-ascend
 unset ASCEND_HOME_PATH
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0
-run_tests tests/ascend
+run_tests tests/ascend "${selection:+$selection and }not release"
 run_tests tests/kernels

@@ -29,7 +29,7 @@ SIZES = {
 def read_past_the_end():
     from mhc_res_ops.kernels.common.partials import plan_sum
 
-    plan_sum(DEVICE, 10, 10)(partials=torch.ones(99, device=DEVICE), out=torch.ones(10, device=DEVICE))
+    plan_sum(DEVICE, 10, 10).run(partials=torch.ones(99, device=DEVICE), out=torch.ones(10, device=DEVICE))
 
 
 def run(name):

@@ -24,13 +24,18 @@ _OFF_DIAGONAL = -4.0  # each of 4 streams starts by keeping 95% of itself
 class _Streams(torch.nn.Module):
     """What the two modules share."""
 
-    def __init__(self, hidden_size: int, hc_mult: int, eps: float, rms_eps: float) -> None:
+    # A module that was pickled by release 0.1.0 has none of these, and takes them from its class.
+    post_scale, post_eps, rms_eps_outside = 2.0, 0.0, False
+
+    def __init__(self, hidden_size: int, hc_mult: int, eps: float, rms_eps: float, rms_eps_outside: bool) -> None:
         require.integer("hidden_size", hidden_size, 1, MAX_WIDTH)
         require.integer("hc_mult", hc_mult, 1, MAX_STREAMS)
         require.number("eps", eps)
         require.number("rms_eps", rms_eps)
+        require.flag("rms_eps_outside", rms_eps_outside)
         super().__init__()
         self.hidden_size, self.hc_mult, self.eps, self.rms_eps = hidden_size, hc_mult, eps, rms_eps
+        self.rms_eps_outside = rms_eps_outside
 
     def _allocate(
         self, mixes: int, scales: int, device: torch.device | str | None, dtype: torch.dtype | None
@@ -51,7 +56,9 @@ class _Streams(torch.nn.Module):
             raise require.wrong_shape("x", x, f"[..., {self.hc_mult}, {self.hidden_size}]")
 
     def extra_repr(self) -> str:
-        return f"{self.hidden_size}, hc_mult={self.hc_mult}, eps={self.eps}, rms_eps={self.rms_eps}"
+        usual = f"{self.hidden_size}, hc_mult={self.hc_mult}, eps={self.eps}, rms_eps={self.rms_eps}"
+        rare = {name: getattr(self, name) for name in ("post_scale", "post_eps", "rms_eps_outside")}
+        return usual + "".join(f", {name}={value}" for name, value in rare.items() if value != getattr(_Streams, name))
 
 
 class HyperConnection(_Streams):
@@ -73,15 +80,19 @@ class HyperConnection(_Streams):
         convention: str = "deepseek",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        post_scale: float = 2.0,
+        post_eps: float = 0.0,
+        rms_eps_outside: bool = False,
     ) -> None:
         check_sinkhorn(sinkhorn_iters, convention)
-        super().__init__(hidden_size, hc_mult, eps, rms_eps)
+        super().__init__(hidden_size, hc_mult, eps, rms_eps, rms_eps_outside)
+        self.post_scale, self.post_eps = require.numbers(("post_scale", "post_eps"), (post_scale, post_eps))
         self.sinkhorn_iters, self.convention = sinkhorn_iters, convention
         self.fn, self.base, self.scale = self._allocate((2 + hc_mult) * hc_mult, 3, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The sublayer reads the mean of the streams, each stream gets all of its output, and `comb` is near I."""
+        """The sublayer reads the mean of the streams, `post` is in the middle of its range, and `comb` is near I."""
         streams = range(self.hc_mult)
         comb = [0.0 if i == j else _OFF_DIAGONAL for i in streams for j in streams]
         self._initialise(self.fn, self.base, self.scale, [0.0] * self.hc_mult + comb)
@@ -107,6 +118,9 @@ class HyperConnection(_Streams):
             "convention": self.convention,
             "norm_weight": norm_weight,
             "norm_eps": norm_eps,
+            "post_scale": self.post_scale,
+            "post_eps": self.post_eps,
+            "rms_eps_outside": self.rms_eps_outside,
         }
         if after is None:
             return hc_pre(x, self.fn, self.scale, self.base, **options)
@@ -131,8 +145,9 @@ class HyperHead(_Streams):
         rms_eps: float = 1e-6,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        rms_eps_outside: bool = False,
     ) -> None:
-        super().__init__(hidden_size, hc_mult, eps, rms_eps)
+        super().__init__(hidden_size, hc_mult, eps, rms_eps, rms_eps_outside)
         self.hc_fn, self.hc_base, self.hc_scale = self._allocate(hc_mult, 1, device, dtype)
         self.reset_parameters()
 
@@ -143,4 +158,5 @@ class HyperHead(_Streams):
     def forward(self, x: Tensor) -> Tensor:
         """[..., hc_mult, hidden_size] -> [..., hidden_size]."""
         self._check(x)
-        return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, eps=self.eps, rms_eps=self.rms_eps)
+        options: dict = {"eps": self.eps, "rms_eps": self.rms_eps, "rms_eps_outside": self.rms_eps_outside}
+        return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, **options)

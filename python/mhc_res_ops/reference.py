@@ -55,10 +55,13 @@ def _rms_factor(x: Tensor, eps: float) -> Tensor:
     return (x.square().mean(-1, keepdim=True) + eps).sqrt().reciprocal()
 
 
-def _mixes(x: Tensor, fn: Tensor, rms_eps: float) -> Tensor:
+def _mixes(x: Tensor, fn: Tensor, rms_eps: float, rms_eps_outside: bool) -> Tensor:
     flat = _wide(x).flatten(-2)
     with torch.autocast(x.device.type, enabled=False):
-        return flat @ fn.to(flat.dtype).T * _rms_factor(flat, rms_eps)
+        projection = flat @ fn.to(flat.dtype).T
+    if rms_eps_outside:  # unlike a root, a norm has a gradient at zero
+        return projection / (torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5 + rms_eps)
+    return projection * _rms_factor(flat, rms_eps)
 
 
 def hc_pre(
@@ -73,15 +76,18 @@ def hc_pre(
     convention: str = "deepseek",
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Collapse the streams [..., n, D] into a sublayer's input, and give the weights for `hc_post`."""
     wide = _wide(x)
-    mixes = _mixes(wide, fn, rms_eps)
+    mixes = _mixes(wide, fn, rms_eps, rms_eps_outside)
     pre, post, comb = hc_split_sinkhorn(mixes, scale, base, x.shape[-2], sinkhorn_iters, eps, convention=convention)
     y = (pre[..., None] * wide).sum(-2)
     if norm_weight is not None:
         y = y * _rms_factor(y, norm_eps) * norm_weight.to(y.dtype)
-    return y.to(x.dtype).contiguous(), post, comb
+    return y.to(x.dtype).contiguous(), post * (post_scale / 2) + post_eps, comb
 
 
 def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -102,10 +108,20 @@ def hc_post_pre(
     return wide.to(x.dtype), y.to(x.dtype), post, comb
 
 
-def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:
+def hc_head(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    eps: float = 1e-6,
+    rms_eps: float = 1e-6,
+    rms_eps_outside: bool = False,
+) -> Tensor:
     """The last collapse of the streams: `hc_pre` with the gate `pre` alone."""
     wide = _wide(x)
-    pre = (_mixes(wide, fn, rms_eps) * scale.to(wide.dtype) + base.to(wide.dtype)).sigmoid() + eps
+    mixes = _mixes(wide, fn, rms_eps, rms_eps_outside)
+    pre = (mixes * scale.to(wide.dtype) + base.to(wide.dtype)).sigmoid() + eps
     return (pre[..., None] * wide).sum(-2).to(x.dtype).contiguous()
 
 

@@ -14,8 +14,9 @@ Function = Callable[..., Any]
 class Definition:
     """An op with a gradient. `reference` and `fake` get their arguments by name."""
 
-    # Runs the op on the kernels. Its parameters are tensors, of which the first is never None, then options, then
-    # `backend`. Its name and signature are the op's schema, which exported programs store.
+    # Runs the op on the kernels. Its parameters are tensors, of which the first is never None, then options, among
+    # them `backend`. Its name and signature are the op's schema, which exported programs store: so a new option comes
+    # last, and has a default.
     kernel: Function
     # The same in plain PyTorch. It gets all arguments but `backend`.
     reference: Function
@@ -50,7 +51,7 @@ class Definition:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            name=self.kernel.__name__.removeprefix("_"),
+            name=op_name(self.kernel),
             arguments=parameter_names(self.kernel),
             tensors=tensor_names(self.kernel),
             grads=tuple(f"grad_{name}" for name in self.outputs),
@@ -67,6 +68,10 @@ class Definition:
 
     def public_name(self, name: str) -> str:
         return self.public_names.get(name, name)
+
+
+def op_name(function: Function) -> str:
+    return function.__name__.removeprefix("_")
 
 
 def parameter_names(function: Function) -> tuple[str, ...]:

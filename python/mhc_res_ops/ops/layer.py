@@ -24,16 +24,24 @@ def hc_pre(
     convention: str = "deepseek",
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Collapse the streams `x` [..., n, D] into a sublayer's input `y` [..., D]. Returns (y, post, comb).
 
     `fn` [(2+n)*n, n*D] projects each token's RMS-normalised streams to its mixes, which `hc_split_sinkhorn` turns
     into weights with `scale` [3] and `base` [(2+n)*n]. `post` [..., n] and `comb` [..., n, n] are float32, for
     `hc_post`. With `norm_weight` [D], `y` is RMS-normalised and multiplied by it.
+
+    `post` is `post_scale` times a sigmoid, plus `post_eps`. With `rms_eps_outside`, the streams are divided by
+    rms + `rms_eps`, and not by sqrt(rms^2 + `rms_eps`).
     """
     weights = _checked_weights(x, _check_streams(x), fn, scale, base, norm_weight)
-    options = _checked_options(sinkhorn_iters, eps, rms_eps, norm_eps, convention)
-    y, post, comb, _ = registered.pre(x, *weights, *options, requested())
+    options = _checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
+    )
+    y, post, comb, _ = registered.pre(x, *weights, *options)
     return y, post, comb
 
 
@@ -48,6 +56,9 @@ def hc_pre_through(
     rms_eps: float,
     norm_weight: Tensor | None = None,
     norm_eps: float = 0.0,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(x, *hc_pre(x, ...)), for patched models.
 
@@ -55,11 +66,13 @@ def hc_pre_through(
     A registered op cannot return its input, so traced calls leave the sum to autograd.
     """
     weights = _checked_weights(x, _check_streams(x), fn, scale, base, norm_weight)
-    options, backend = _checked_options(sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek"), requested()
-    if x.requires_grad and is_plain_eager((x, *weights)) and not takes_reference(backend, x.device):
-        x, y, post, comb, _ = registered.pre_through(x, *weights, *options, backend)
+    options = _checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek", post_scale, post_eps, rms_eps_outside
+    )
+    if x.requires_grad and is_plain_eager((x, *weights)) and not takes_reference(requested(), x.device):
+        x, y, post, comb, _ = registered.pre_through(x, *weights, *options)
     else:
-        y, post, comb, _ = registered.pre(x, *weights, *options, backend)
+        y, post, comb, _ = registered.pre(x, *weights, *options)
     return x, y, post, comb
 
 
@@ -84,20 +97,35 @@ def hc_post_pre(
     convention: str = "deepseek",
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
     weights = _checked_weights(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight)
-    options = _checked_options(sinkhorn_iters, eps, rms_eps, norm_eps, convention)
-    x, y, post, comb, _ = registered.post_pre(f, x, post, comb, *weights, *options, requested())
+    options = _checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
+    )
+    x, y, post, comb, _ = registered.post_pre(f, x, post, comb, *weights, *options)
     return x, y, post, comb
 
 
-def hc_head(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, rms_eps: float = 1e-6) -> Tensor:
+def hc_head(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    eps: float = 1e-6,
+    rms_eps: float = 1e-6,
+    rms_eps_outside: bool = False,
+) -> Tensor:
     """The last collapse: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
     n, width = _check_streams(x)
     _check_projection(x, fn, scale, base, values=n * width, mixes=n, scales=1)
-    eps, rms_eps = require.number("eps", eps), require.number("rms_eps", rms_eps)
-    y, _ = registered.head(x, fn, scale, base, eps, rms_eps, requested())
+    require.flag("rms_eps_outside", rms_eps_outside)
+    eps, rms_eps = require.numbers(("eps", "rms_eps"), (eps, rms_eps))
+    y, _ = registered.head(x, fn, scale, base, eps, rms_eps, requested(), rms_eps_outside)
     return y
 
 
@@ -139,9 +167,19 @@ def _checked_weights(
 
 
 def _checked_options(
-    sinkhorn_iters: int, eps: float, rms_eps: float, norm_eps: float, convention: str
-) -> tuple[int | float | str, ...]:
-    """In the order of `Options`."""
+    sinkhorn_iters: int,
+    eps: float,
+    rms_eps: float,
+    norm_eps: float,
+    convention: str,
+    post_scale: float,
+    post_eps: float,
+    rms_eps_outside: bool,
+) -> tuple[int | float | str | None, ...]:
+    """With the backend, in the order of the schemas."""
     check_sinkhorn(sinkhorn_iters, convention)
-    eps, rms_eps = require.number("eps", eps), require.number("rms_eps", rms_eps)
-    return sinkhorn_iters, eps, rms_eps, require.number("norm_eps", norm_eps), convention
+    require.flag("rms_eps_outside", rms_eps_outside)
+    eps, rms_eps, norm_eps, post_scale, post_eps = require.numbers(
+        ("eps", "rms_eps", "norm_eps", "post_scale", "post_eps"), (eps, rms_eps, norm_eps, post_scale, post_eps)
+    )
+    return sinkhorn_iters, eps, rms_eps, norm_eps, convention, requested(), post_scale, post_eps, rms_eps_outside

@@ -31,11 +31,14 @@ def _hc_pre(
     norm_eps: float,
     convention: str,
     backend: str | None,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.layer.target as kernels
 
-    weights, options = Weights(fn, scale, base, norm_weight), Options(iters, eps, rms_eps, norm_eps, convention)
-    found = kernels.pre(Sources(x), weights, options)
+    options = Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
+    found = kernels.pre(Sources(x), Weights(fn, scale, base, norm_weight), options)
     return found.y, found.post, found.comb, found.stats
 
 
@@ -60,19 +63,30 @@ def _hc_post_pre(
     norm_eps: float,
     convention: str,
     backend: str | None,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.layer.target as kernels
 
-    weights, options = Weights(fn, scale, base, norm_weight), Options(iters, eps, rms_eps, norm_eps, convention)
-    return kernels.pre(Sources(x, f, post, comb), weights, options)[:]  # as a plain tuple
+    options = Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
+    return kernels.pre(Sources(x, f, post, comb), Weights(fn, scale, base, norm_weight), options)[:]  # as a plain tuple
 
 
 def _hc_head(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, rms_eps: float, backend: str | None
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    eps: float,
+    rms_eps: float,
+    backend: str | None,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor]:
     import mhc_res_ops.kernels.layer.target as kernels
 
-    found = kernels.pre(Sources(x), Weights(fn, scale, base), Options(eps=eps, rms_eps=rms_eps))
+    options = Options(eps=eps, rms_eps=rms_eps, rms_eps_outside=rms_eps_outside)
+    found = kernels.pre(Sources(x), Weights(fn, scale, base), options)
     return found.y, found.stats
 
 
@@ -130,6 +144,9 @@ def _hc_layer_backward(
     rms_eps: float,
     norm_eps: float,
     convention: str,
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     import mhc_res_ops.kernels.layer.target as kernels
 
@@ -140,7 +157,7 @@ def _hc_layer_backward(
         Gradients(grad_out, grad_y, grad_post, grad_comb),
         Sources(x, f, post, comb),
         Weights(fn, scale, base, norm_weight),
-        Options(iters, eps, rms_eps, norm_eps, convention),
+        Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside),
         stats,
     )
 

@@ -1,6 +1,7 @@
 """Registers the ops with torch.library, and picks the way that each call takes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.overrides import has_torch_function
 from ..backends import resolve, takes_reference
 from ..override import extend_to_checkpoint
 from . import derivatives, dtensor, npu_format
-from .definition import Definition, Function, parameter_names, tensor_names
+from .definition import Definition, Function, op_name, parameter_names, tensor_names
 from .internals import BEFORE_TRANSFORMS, below_autograd, dispatch_modes, in_forward_mode, in_transform
 
 _library = torch.library.Library("mhc_res_ops", "DEF")
@@ -60,10 +61,17 @@ def _layers(x: Tensor) -> list[Tensor]:
     return [x] if inner is x else [x, *_layers(inner)]
 
 
-def _implement(name: str, function: Function, dispatch_key: str) -> None:
+def _completed(schema_of: Function) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """The dispatcher leaves out the last arguments if they have their defaults. The result puts them back."""
+    defaults = tuple(parameter.default for parameter in inspect.signature(schema_of).parameters.values())
+    return lambda arguments: arguments + defaults[len(arguments) :]
+
+
+def _implement(schema_of: Function, function: Function, dispatch_key: str) -> None:
     """Where torch.compile gives up on a caller, it tries each function that the caller runs. It must not try these."""
     hidden = functools.cache(lambda: torch.compiler.disable(function))  # on first use, as it imports Dynamo
-    _library.impl(name, lambda *arguments: hidden()(*arguments), dispatch_key)
+    completed = _completed(schema_of)
+    _library.impl(op_name(schema_of), lambda *arguments: hidden()(*completed(arguments)), dispatch_key)
 
 
 def _define(schema_of: Function, run: Function, fake: Function) -> Any:
@@ -71,22 +79,23 @@ def _define(schema_of: Function, run: Function, fake: Function) -> Any:
 
     This does the work of torch.library.custom_op without its wrappers, which cost more than a small kernel takes.
     """
-    name, names = schema_of.__name__.removeprefix("_"), parameter_names(schema_of)
+    name, names, completed = op_name(schema_of), parameter_names(schema_of), _completed(schema_of)
 
     def fake_by_name(*arguments: Any) -> Any:
-        return fake(**dict(zip(names, arguments, strict=False)))  # the dispatcher leaves out defaults
+        return fake(**dict(zip(names, completed(arguments), strict=True)))
 
     _library.define(name + torch.library.infer_schema(schema_of, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-    _implement(name, run, "CompositeExplicitAutograd")
+    _implement(schema_of, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mhc_res_ops::{name}", fake_by_name, lib=_library)
     return getattr(torch.ops.mhc_res_ops, name).default
 
 
 def on_backend(definition: Definition) -> Function:
     """The op as a function of plain tensors, without autograd."""
+    backend_at = definition.arguments.index("backend")
 
     def run(*arguments: Any) -> Any:
-        device, backend = arguments[0].device, arguments[-1]
+        device, backend = arguments[0].device, arguments[backend_at]
         if backend is not None:
             extend_to_checkpoint()
         if resolve(backend, device, definition.has_ascendc) == "reference":
@@ -115,7 +124,7 @@ def register(definition: Definition) -> Function:
 
     def is_left_to_pytorch(arguments: tuple[Any, ...]) -> bool:
         """To find tangents, PyTorch must see the reference's steps. Our nodes refuse them."""
-        if not (in_forward_mode() and takes_reference(arguments[-1], arguments[0].device)):
+        if not (in_forward_mode() and takes_reference(definition.named(arguments)["backend"], arguments[0].device)):
             return False
         return in_transform() or any(_has_tangent(x) for x in arguments[:tensors])
 
@@ -131,8 +140,8 @@ def register(definition: Definition) -> Function:
         return (with_node if differentiated else without_autograd)(*arguments)
 
     # Compiled and exported programs call the op itself, so it must know all of this.
-    _implement(definition.name, with_autograd, "Autograd")
-    _implement(definition.name, with_node, BEFORE_TRANSFORMS)
+    _implement(definition.kernel, with_autograd, "Autograd")
+    _implement(definition.kernel, with_node, BEFORE_TRANSFORMS)
 
     def call(*arguments: Any) -> Any:
         inputs = arguments[:tensors]

@@ -70,6 +70,22 @@ def number(name: str, value: Any, least: float = 0.0) -> float:
     return value
 
 
+def numbers(names: tuple[str, ...], values: tuple[float, ...]) -> tuple[float, ...]:
+    """`number` for each. The layer has five, so one loop passes all that is right."""
+    if not is_dynamo_compiling():
+        for value in values:
+            if type(value) is not float or not 0.0 <= value < math.inf:
+                break
+        else:
+            return values
+    return tuple(map(number, names, values))
+
+
+def flag(name: str, value: object) -> None:
+    if type(value) is not bool:
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+
+
 def choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {allowed}, got {value!r}")

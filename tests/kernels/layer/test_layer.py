@@ -55,6 +55,7 @@ def test_any_options_with_a_norm(kernels, seed):
     pick = random.Random(seed).choice
     entry, dtype, width = (PRE, POST_PRE)[seed % 2], DTYPES[seed % 3], pick([24, 300])
     options = {name: pick([1e-6, 0.3]) for name in ("eps", "rms_eps", "norm_eps")}
+    options |= {"post_scale": pick([1, 2.5]), "post_eps": pick([0.0, 0.1]), "rms_eps_outside": seed > 2}
     options |= {"convention": pick(["deepseek", "mindspeed"]), "sinkhorn_iters": pick([1, 3, 25])}
     assert_accurate(
         entry, entry.sample(pick([2, 17, 130]), dtype, 4, width), norm_weight=torch.randn(width).to(dtype), **options
@@ -99,8 +100,32 @@ def test_borrowed_memory_at_an_odd_place(kernels, tokens):
         assert relative_error(actual, expected) < 2e-4
 
 
-def test_head_options(backend):
-    assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3)
+@pytest.mark.parametrize("outside", [False, True])
+def test_head_options(backend, outside):
+    assert_accurate(HEAD, HEAD.sample(5, torch.float32), eps=0.1, rms_eps=0.3, rms_eps_outside=outside)
+
+
+def test_the_options_of_the_gates_follow_their_formulas(backend):
+    x, fn, scale, base = PRE.sample(5, torch.float32)
+    mixes = x.flatten(1) @ fn.T / (x.flatten(1).square().mean(1, keepdim=True).sqrt() + 0.3)
+    post = 1.5 * (mixes[:, 4:8] * scale[1] + base[4:8]).sigmoid() + 0.1
+    pre, _, comb = reference.hc_split_sinkhorn(mixes, scale, base)
+    options = {"post_scale": 1.5, "post_eps": 0.1, "rms_eps": 0.3, "rms_eps_outside": True}
+    outputs = [y.cpu() for y in hc_pre(*on_device(x, fn, scale, base), **options)]
+    torch.testing.assert_close(outputs, [torch.einsum("ti,tid->td", pre, x), post, comb])
+
+
+@pytest.mark.parametrize("factor", [0, 1e-15, 1e-12, 1e-9, 1e-6, 1e-3])
+def test_streams_far_under_and_over_an_outer_eps(backend, factor):
+    x, *weights = PRE.sample(5, torch.float32)
+    assert_accurate(PRE, (x * factor, *weights), rms_eps_outside=True)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_zero_token_with_a_tiny_eps(backend, outside):
+    x, *weights = PRE.sample(5, torch.float32)
+    x[2] = 0
+    assert_accurate(PRE, (x, *weights), rms_eps=1e-20, rms_eps_outside=outside)
 
 
 @pytest.mark.parametrize("std", [10, 30])
@@ -254,6 +279,7 @@ def test_weights_are_those_of_hc_split_sinkhorn(kernels):
         (hc_pre, {"sinkhorn_iters": 0}, "sinkhorn_iters must be from 1 to 100"),
         (hc_pre, {"rms_eps": -1.0}, "rms_eps must be finite"),
         (hc_post_pre, {"norm_eps": float("inf")}, "norm_eps must be finite"),
+        (hc_post_pre, {"post_scale": -1.0}, "post_scale must be finite"),
         (hc_post_pre, {"convention": ""}, "convention must be one of"),
         (hc_post, {"post": torch.zeros(2, 4, 1)}, r"post must have shape \[2, 4\], got \[2, 4, 1\]"),
         (hc_head, {"scale": torch.zeros(3)}, r"scale must have shape \[1\]"),

@@ -68,8 +68,8 @@ def pre_gate(logits: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def post_gate(logits: tl.tensor) -> tl.tensor:
-    return 2 * sigmoid(logits)
+def post_gate(logits: tl.tensor, post_scale: tl.tensor) -> tl.tensor:
+    return post_scale * sigmoid(logits)
 
 
 @triton.jit
@@ -170,6 +170,7 @@ def weights_backward(
     tokens: Range,
     iters: tl.tensor,
     eps: tl.tensor,
+    post_scale: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
 ) -> Mixes:
@@ -179,7 +180,8 @@ def weights_backward(
     """
     logits, scale = logits_of(mixes, parameters), parameters.scale
     of_comb = _comb_backward(logits.comb, grads.comb, iters, eps, N, DEEPSEEK)
-    of_logits = Mixes(gate_backward(logits.pre, grads.pre), 2 * gate_backward(logits.post, grads.post), of_comb)
+    of_post = post_scale * gate_backward(logits.post, grads.post)
+    of_logits = Mixes(gate_backward(logits.pre, grads.pre), of_post, of_comb)
     for k in tl.static_range(3):
         store_lane_sums(partial + k * N, tokens, of_logits[k], N if k == 2 else 1, N)
         store_lane_sums(partial + (2 + N) * N + k, tokens, token_sums(of_logits[k] * mixes[k], N), 1, 1)

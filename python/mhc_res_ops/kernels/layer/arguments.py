@@ -39,6 +39,9 @@ class Options(NamedTuple):
     rms_eps: float = 0.0
     norm_eps: float = 0.0
     convention: str = "deepseek"
+    post_scale: float = 2.0
+    post_eps: float = 0.0
+    rms_eps_outside: bool = False
 
 
 class Outputs(NamedTuple):

@@ -23,6 +23,7 @@ from ..common.ranges import Range, tile_range
 from ..runtime import Launch, cdiv, empty, plan, programs
 from ..target import load_mixes, store_block, store_mixes
 from .arguments import Gradients, Options, Weights
+from .gating import Gating, gating_arguments, inverse_rms_backward
 from .shape import Shape
 
 
@@ -47,6 +48,10 @@ def factors_kernel(
     products_stride: tl.tensor,
     iters: tl.tensor,
     eps: tl.tensor,
+    inner_eps: tl.tensor,
+    outer_eps: tl.tensor,
+    post_scale: tl.tensor,
+    post_eps: tl.tensor,
     norm_eps: tl.tensor,
     SHAPE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -61,6 +66,7 @@ def factors_kernel(
     N: tl.constexpr = SHAPE.N
     STATS: tl.constexpr = SHAPE.stats
     ROW: tl.constexpr = SHAPE.factors
+    gating = Gating(eps, inner_eps, outer_eps, post_scale, post_eps)
     if SHAPE.is_head:
         head_scale = load_scalar(scale)
     else:
@@ -90,12 +96,14 @@ def factors_kernel(
             mixes = load_mixes(stats, STATS.length, rows, N, GROUP)
             of_post = load_block(grad_post, post_stride, rows, 1, N, GROUP)
             given = Mixes(grad_pre, of_post, load_block(grad_comb, comb_stride, rows, N, N, GROUP))
-            grads = weights_backward(mixes, parameters, given, partial, rows, iters, eps, N, DEEPSEEK)
+            grads = weights_backward(
+                mixes, parameters, given, partial, rows, iters, gating.eps, gating.post_scale, N, DEEPSEEK
+            )
             of_projection = Mixes(grads.pre * inverse_rms, grads.post * inverse_rms, grads.comb * inverse_rms)
             store_mixes(factors, ROW.length, rows, of_projection, N)
             along_gates = token_sums(grads.pre * mixes.pre + grads.post * mixes.post, N)
             along_mixes = along_gates + token_sums(grads.comb * mixes.comb, N)
-        of_x = along_mixes * inverse_rms * inverse_rms * (-1.0 / (N * SHAPE.D))
+        of_x = inverse_rms_backward(along_mixes, inverse_rms, SHAPE, gating)
         _store_factor(factors + ROW.of_x, rows, of_x, SHAPE)
 
 
@@ -120,7 +128,7 @@ def _plan(
         comb_stride=comb_stride,
         products_stride=products_stride,
         iters=options.sinkhorn_iters,
-        eps=float(options.eps),
+        **gating_arguments(options),
         norm_eps=float(options.norm_eps),
         SHAPE=shape,
         GROUP=group,

@@ -9,6 +9,8 @@ from ..common.mixing_weights import comb_matrix, load_parameters, logits_of, pos
 from ..common.ranges import tile_range
 from ..target import load_mixes, store_block, store_mixes
 
+POST_SCALE = tl.constexpr(2.0)
+
 
 @triton.jit(do_not_specialize=["tokens", "iters"])
 def split_sinkhorn_kernel(
@@ -32,7 +34,7 @@ def split_sinkhorn_kernel(
         rows = tile_range(tile, tokens, GROUP)
         logits = logits_of(load_mixes(mixes, mixes_stride, rows, N, GROUP), parameters)
         store_block(pre, N, rows, pre_gate(logits.pre, eps), 1, N)
-        store_block(post, N, rows, post_gate(logits.post), 1, N)
+        store_block(post, N, rows, post_gate(logits.post, POST_SCALE), 1, N)
         store_block(comb, N * N, rows, comb_matrix(logits.comb, iters, eps, N, DEEPSEEK), N, N)
 
 
@@ -72,5 +74,5 @@ def split_sinkhorn_backward_kernel(
             load_block(grad_comb, comb_stride, rows, N, N, GROUP),
         )
         partial = partials + tl.cast(tile, tl.int64) * (MIXES + 3)
-        grads = weights_backward(loaded, parameters, given, partial, rows, iters, eps, N, DEEPSEEK)
+        grads = weights_backward(loaded, parameters, given, partial, rows, iters, eps, POST_SCALE, N, DEEPSEEK)
         store_mixes(grad_mixes, MIXES, rows, grads, N)

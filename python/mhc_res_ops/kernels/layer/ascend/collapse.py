@@ -7,11 +7,12 @@ from triton.language.extra.cann import extension
 from ...ascend.blocks import split_mixes
 from ...common.floats import load_scalar
 from ...common.functions import rms_factor
-from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, post_gate, pre_gate
+from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, pre_gate
 from ...common.ranges import Range
 from ...common.streams import weighted_sum
 from ...runtime import cdiv
 from ...target import store_block, widen
+from ..gating import Gating, inverse_rms_of, post_of
 from .project import load_projection
 from .tiles import BLOCK, Cut, cut, fresh, load_streams, load_tile, rows_of, share_range, store_tiles, vector_cut, zeros
 
@@ -41,8 +42,7 @@ def _find_weights(
     comb: tl.tensor,
     rows: Range,
     iters: tl.tensor,
-    eps: tl.tensor,
-    rms_eps: tl.tensor,
+    gating: Gating,
     SHAPE: tl.constexpr,
     DEEPSEEK: tl.constexpr,
 ) -> tl.tensor:
@@ -53,15 +53,15 @@ def _find_weights(
     LENGTH: tl.constexpr = SHAPE.stats.length
     products, squares = projection
     GROUP: tl.constexpr = squares.numel
-    inverse_rms = rms_factor(squares, N * SHAPE.D, rms_eps)
+    inverse_rms = inverse_rms_of(squares, SHAPE, gating)
     mixes = (products * inverse_rms).reshape(SHAPE.MIXES // N, N, GROUP)
     if SHAPE.is_head:
-        pre = pre_gate(head_logits(mixes, load_scalar(scale), base, N), eps)
+        pre = pre_gate(head_logits(mixes, load_scalar(scale), base, N), gating.eps)
     else:
         logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, GROUP))
-        pre = pre_gate(logits.pre, eps)
-        store_block(post, N, rows, post_gate(logits.post), 1, N)
-        store_block(comb, N * N, rows, comb_matrix(logits.comb, iters, eps, N, DEEPSEEK), N, N)
+        pre = pre_gate(logits.pre, gating.eps)
+        store_block(post, N, rows, post_of(logits.post, gating), 1, N)
+        store_block(comb, N * N, rows, comb_matrix(logits.comb, iters, gating.eps, N, DEEPSEEK), N, N)
     # A StatsRow: inverse_rms wherever the mixes and pre are not.
     row = inverse_rms.reshape(1, GROUP).broadcast_to(LENGTH, GROUP)
     row = extension.insert_slice(row, mixes.reshape(SHAPE.MIXES, GROUP), [0, 0], [MIXES, GROUP], [1, 1])
@@ -155,7 +155,10 @@ def collapse_kernel(
     slice_rows: tl.tensor,
     iters: tl.tensor,
     eps: tl.tensor,
-    rms_eps: tl.tensor,
+    inner_eps: tl.tensor,
+    outer_eps: tl.tensor,
+    post_scale: tl.tensor,
+    post_eps: tl.tensor,
     norm_eps: tl.tensor,
     SHAPE: tl.constexpr,
     PARTS: tl.constexpr,
@@ -169,8 +172,9 @@ def collapse_kernel(
     A program takes `share` tokens at a time, at most GROUP. It finds their weights with one token on each lane, then
     collapses them one by one. So `pre` never leaves the chip, and decoding needs no further launch.
     """
+    gating = Gating(eps, inner_eps, outer_eps, post_scale, post_eps)
     for group in range(tl.program_id(0), tl.cdiv(tokens, share), tl.num_programs(0)):
         rows = share_range(group, tokens, share)
         projection = load_projection(products, squares, units, rows.first, slice_rows, PARTS, SLICING, GROUP)
-        pre = _find_weights(projection, scale, base, stats, post, comb, rows, iters, eps, rms_eps, SHAPE, DEEPSEEK)
+        pre = _find_weights(projection, scale, base, stats, post, comb, rows, iters, gating, SHAPE, DEEPSEEK)
         _collapse(x, norm_weight, y, pre, rows, norm_eps, CUT)

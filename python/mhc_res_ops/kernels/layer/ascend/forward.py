@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...runtime import Buffer, Launch, allocate, buffer, cdiv, cores, empty, plan, programs
 from ..arguments import Gradients, Options, Outputs, Sources, Weights, describe_outputs
+from ..gating import gating_arguments
 from ..shape import shape_of
 from .collapse import collapse_cut, collapse_kernel
 from .operands import parts_beside, split_fn_kernel
@@ -85,8 +86,7 @@ def _plan_pre(
         share=share,
         slice_rows=slice_rows,
         iters=options.sinkhorn_iters,
-        eps=float(options.eps),
-        rms_eps=float(options.rms_eps),
+        **gating_arguments(options),
         norm_eps=float(options.norm_eps),
         SHAPE=shape_of(n, width, mixes, 1),
         PARTS=parts,

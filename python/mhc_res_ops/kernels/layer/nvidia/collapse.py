@@ -9,12 +9,13 @@ import triton.language as tl
 from ...common.blocks import load_block
 from ...common.floats import load_scalar
 from ...common.functions import rms_factor
-from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, post_gate, pre_gate
+from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, pre_gate
 from ...common.ranges import Range, tile_range
 from ...common.streams import weighted_sum
 from ...common.tuples import padded
 from ...nvidia.handover import counter_of, wait_for, wait_for_all
 from ...target import load_mixes, store_block
+from ..gating import Gating, inverse_rms_of, post_of
 from .inputs import StreamStrides
 from .tiles import Place, load_row, load_tiles, store_tiles, tile_place
 
@@ -34,14 +35,13 @@ class Spanning:
     LOADS_FIRST: bool  # the tiles are requested before `pre` is found: less latency, for more registers
 
 
-class _Gating(NamedTuple):
+class _Gates(NamedTuple):
     """What turns mixes into weights."""
 
     scale: tl.tensor
     base: tl.tensor
     iters: tl.tensor
-    eps: tl.tensor
-    rms_eps: tl.tensor
+    gating: Gating
 
 
 class _Span(NamedTuple):
@@ -70,7 +70,7 @@ def _sum_slices(
 @triton.jit
 def _find_weights(
     partials: tl.tensor,
-    gating: _Gating,
+    gates: _Gates,
     stats: tl.tensor,
     post: tl.tensor,
     comb: tl.tensor,
@@ -87,12 +87,13 @@ def _find_weights(
     MIXES: tl.constexpr = SHAPE.MIXES
     STATS: tl.constexpr = SHAPE.stats
     ROWS: tl.constexpr = padded(MIXES + 1)
+    gating = gates.gating
     flat, row = tl.arange(0, ROWS * GROUP), tl.arange(0, ROWS)[:, None]
     offsets = flat if GROUP == TOKENS else flat // GROUP * TOKENS + flat % GROUP
     sums = _sum_slices(partials, offsets, flat < (MIXES + 1) * GROUP, SLICES, (MIXES + 1) * TOKENS, SUMMED)
     sums = sums.reshape(ROWS, GROUP)
     squares = tl.sum(tl.where(row.to(tl.float32) == MIXES, sums, 0.0), 0, keep_dims=True)
-    inverse_rms = rms_factor(squares, N * SHAPE.D, gating.rms_eps)
+    inverse_rms = inverse_rms_of(squares, SHAPE, gating)
     token, mix = tl.arange(0, GROUP)[:, None], tl.arange(0, ROWS)[None, :]
     at = stats + (rows.first + token) * STATS.length + mix
     tl.store(at, (sums * inverse_rms).T, mask=(token < rows.length) & (mix < MIXES))
@@ -102,19 +103,19 @@ def _find_weights(
     tl.debug_barrier()
     if SHAPE.is_head:
         mixes = load_block(stats, STATS.length, rows, 1, N, GROUP)
-        pre = pre_gate(head_logits(mixes, load_scalar(gating.scale), gating.base, N), gating.eps)
+        pre = pre_gate(head_logits(mixes, load_scalar(gates.scale), gates.base, N), gating.eps)
         store_block(stats + STATS.pre, STATS.length, rows, pre, 1, N)
     else:
         mixes = load_mixes(stats, STATS.length, rows, N, GROUP)
-        logits = logits_of(mixes, load_parameters(gating.scale, gating.base, N, GROUP))
+        logits = logits_of(mixes, load_parameters(gates.scale, gates.base, N, GROUP))
         store_block(stats + STATS.pre, STATS.length, rows, pre_gate(logits.pre, gating.eps), 1, N)
-        store_block(post, N, rows, post_gate(logits.post), 1, N)
-        store_block(comb, N * N, rows, comb_matrix(logits.comb, gating.iters, gating.eps, N, DEEPSEEK), N, N)
+        store_block(post, N, rows, post_of(logits.post, gating), 1, N)
+        store_block(comb, N * N, rows, comb_matrix(logits.comb, gates.iters, gating.eps, N, DEEPSEEK), N, N)
 
 
 @triton.jit
 def _pre_of_token(
-    partials: tl.tensor, gating: _Gating, SHAPE: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr
+    partials: tl.tensor, gates: _Gates, SHAPE: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr
 ) -> tl.tuple:
     """`pre` as scalars. `partials` points at the token's lane."""
     N: tl.constexpr = SHAPE.N
@@ -127,10 +128,10 @@ def _pre_of_token(
             at = partials + (piece * (SHAPE.MIXES + 1) + (SHAPE.MIXES if k == N else k)) * TOKENS
             total += tl.load(at, mask=piece < SLICES, other=0.0)
         sums += (total,)
-    factor = rms_factor(tl.sum(sums[N]), N * SHAPE.D, gating.rms_eps) * load_scalar(gating.scale)
+    factor = inverse_rms_of(tl.sum(sums[N]), SHAPE, gates.gating) * load_scalar(gates.scale)
     pre = ()
     for i in tl.static_range(N):
-        pre += (pre_gate(tl.sum(sums[i]) * factor + load_scalar(gating.base + i), gating.eps),)
+        pre += (pre_gate(tl.sum(sums[i]) * factor + load_scalar(gates.base + i), gates.gating.eps),)
     return pre
 
 
@@ -201,7 +202,10 @@ def collapse_kernel(
     strides: StreamStrides,
     iters: tl.tensor,
     eps: tl.tensor,
-    rms_eps: tl.tensor,
+    inner_eps: tl.tensor,
+    outer_eps: tl.tensor,
+    post_scale: tl.tensor,
+    post_eps: tl.tensor,
     norm_eps: tl.tensor,
     SHAPE: tl.constexpr,
     SPANNING: tl.constexpr,
@@ -222,7 +226,7 @@ def collapse_kernel(
     HELD: tl.constexpr = SPANNING.HELD
     FINDERS: tl.constexpr = TOKENS // GROUP
     PROGRAMS: tl.constexpr = FINDERS + TOKENS * SPANS  # for a tile
-    gating = _Gating(scale, base, iters, eps, rms_eps)
+    gates = _Gates(scale, base, iters, Gating(eps, inner_eps, outer_eps, post_scale, post_eps))
     for work in range(tl.program_id(0), tiles * PROGRAMS, tl.num_programs(0)):
         tile, index = work // PROGRAMS, work % PROGRAMS - FINDERS  # of a span, or negative for a finder
         if BATCH:
@@ -235,7 +239,7 @@ def collapse_kernel(
             group = tile_range((first_tile + tile) * FINDERS + index + FINDERS, tokens, GROUP)
             lanes = partial + (index + FINDERS) * GROUP
             _find_weights(
-                lanes, gating, stats, post, comb, group, SHAPE, SPANNING.SUMMED, TOKENS, GROUP, SLICES, DEEPSEEK
+                lanes, gates, stats, post, comb, group, SHAPE, SPANNING.SUMMED, TOKENS, GROUP, SLICES, DEEPSEEK
             )
         if (index >= 0) & (index < rows.length * SPANS):
             token = tile_range(rows.first + index // SPANS, tokens, 1)
@@ -245,7 +249,7 @@ def collapse_kernel(
                 held += (load_tiles(x, strides.token, strides.stream, place, SHAPE.N, SHAPE, LAST_USE=True),)
             if SPANNING.LOADS_FIRST:  # or the assembler puts those loads off until it has the weights
                 tl.debug_barrier()
-            pre = _pre_of_token(partial + index // SPANS, gating, SHAPE, TOKENS, SLICES)
+            pre = _pre_of_token(partial + index // SPANS, gates, SHAPE, TOKENS, SLICES)
             _collapse(x, strides, held, pre, norm_weight, norm_eps, y, span, SHAPE, SPANNING)
     if BATCH and tl.program_id(0) == tl.num_programs(0) - 1:
         wait_for_all()  # so that the end of this kernel is also the end of the first pass

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...nvidia import handover
 from ...runtime import INTERPRETED, Buffer, Launch, allocate, buffer, cdiv, ceil_pow2, cores, empty, plan, programs
 from ..arguments import Options, Outputs, Sources, Weights, describe_outputs
+from ..gating import gating_arguments
 from ..shape import Shape
 from .collapse import Spanning, collapse_kernel
 from .inputs import SourceStrides, StreamStrides, readable
@@ -151,8 +152,7 @@ def _plan(
             early=early,
             strides=collapsed_strides,
             iters=options.sinkhorn_iters,
-            eps=float(options.eps),
-            rms_eps=float(options.rms_eps),
+            **gating_arguments(options),
             norm_eps=float(options.norm_eps),
             SPANNING=spanning,
             SLICES=slicing.SLICES,

@@ -69,7 +69,7 @@ def pre_gate(logits: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def post_gate(logits: tl.tensor, post_scale: tl.tensor) -> tl.tensor:
-    return post_scale * sigmoid(logits)
+    return sigmoid(logits) * post_scale
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def weights_backward(
     """
     logits, scale = logits_of(mixes, parameters), parameters.scale
     of_comb = _comb_backward(logits.comb, grads.comb, iters, eps, N, DEEPSEEK)
-    of_post = post_scale * gate_backward(logits.post, grads.post)
+    of_post = gate_backward(logits.post, grads.post) * post_scale
     of_logits = Mixes(gate_backward(logits.pre, grads.pre), of_post, of_comb)
     for k in tl.static_range(3):
         store_lane_sums(partial + k * N, tokens, of_logits[k], N if k == 2 else 1, N)

@@ -9,8 +9,8 @@ cd "$(dirname "$0")"
 
 case $* in
   "" | check) mode=check ;;
-  test) mode=test selection="not exhaustive" ;;
-  "test all") mode=test selection="" ;;
+  test) mode=test selection="not exhaustive and not release" ;;
+  "test all") mode=test selection="not release" ;;
   *) echo "usage: bash build.sh [test [all]]" >&2 && exit 2 ;;
 esac
 
@@ -98,7 +98,7 @@ if [[ $mode == check ]]; then
   exit
 fi
 
-run_tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --numprocesses 2 --dist worksteal -m "${2:-$selection}" "$1"; }
+run_tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --numprocesses 2 --dist worksteal -m "$selection" "$@"; }
 
 install --requirement tests/requirements.txt
 wait $!
@@ -107,9 +107,15 @@ wait $!
 "$python" -m mypy
 run_tests tests
 run_tests tests/nvidia
+if [[ $selection != *exhaustive* ]]; then
+  # Megatron-Core has no wheel for a Python before 3.12, and what the tests use of it is plain Python.
+  [[ -d .venv-stacks/megatron ]] || install --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python \
+    --target .venv-stacks --requirement tests/stacks/requirements.txt
+  PYTHONPATH=.venv-stacks run_tests tests/stacks --numprocesses 0 -p no:huggingface_hub # its plugin is newer than theirs
+fi
 
 use_venv .venv-ascend
 unset ASCEND_HOME_PATH
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0
-run_tests tests/ascend "${selection:+$selection and }not release"
+run_tests tests/ascend
 run_tests tests/kernels

@@ -276,7 +276,7 @@ def foreign_forward(model):
     ("spoil", "error", "message"),
     [
         (bad_table, ValueError, r"layers.0.mlp.gate: tid2eid must hold experts from 0 to 3, got 4 at \[5, 1\]"),
-        (foreign_forward, ValueError, "layers.1: its forward must be that of transformers' DeepseekV4DecoderLayer"),
+        (foreign_forward, ValueError, "layers.1: its forward must be that of the stock DeepseekV4DecoderLayer"),
         (lambda m: setattr(layers(m)[1].ffn_hc, "hc_sinkhorn_iters", 101), ValueError, "ffn_hc: sinkhorn_iters must"),
         (lambda m: m.cpu().double(), TypeError, "attn_hc: fn must have dtype"),
     ],
@@ -290,7 +290,7 @@ def test_refusal_changes_nothing(deepseek, spoil, error, message):
 
 
 def test_unknown_models_are_refused():
-    with pytest.raises(TypeError, match="DeepSeek-V4 or GLM5-Next from transformers, got Linear"):
+    with pytest.raises(TypeError, match=r"DeepSeek-V4 or GLM5-Next from transformers, .* got Linear"):
         patch(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         patch("deepseek-ai/DeepSeek-V4-Flash")

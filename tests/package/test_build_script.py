@@ -81,7 +81,9 @@ def test_a_missing_extension_is_an_error(build):
     assert "The AscendC extension was not built" in done.stderr
 
 
-@pytest.mark.parametrize(("arguments", "selection"), [(["test"], "not exhaustive"), (["test", "all"], "")])
+@pytest.mark.parametrize(
+    ("arguments", "selection"), [(["test"], "not exhaustive and not release"), (["test", "all"], "not release")]
+)
 def test_tests_run_in_both_environments(build, arguments, selection):
     done, calls = build(*arguments)
     assert done.returncode == 0, done.stderr

@@ -39,7 +39,7 @@ def test_installed_package_runs(route, repository, tmp_path):
     assert modules(site) == modules(ROOT / "python")
     (metadata,) = site.glob("*.dist-info/METADATA")
     needs = [line.partition(" ")[2] for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist")]
-    assert needs == ["torch>=2.9", 'transformers>=5.17; extra == "transformers"']
+    assert needs == ["torch>=2.9", 'transformers>=5.10; extra == "transformers"']
     program = f"import mhc_res_ops.__main__ as m; assert m.__file__.startswith({str(site)!r}); exit(m.main())"
     done = python("-c", program, "check", "--op", "mhc_res", PYTHONPATH=str(site))
     assert done.returncode == 0, done.stdout + done.stderr

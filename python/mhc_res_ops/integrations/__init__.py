@@ -1,4 +1,4 @@
-"""Switches transformers models to the ops.
+"""Switches the models of transformers, torchtitan and Megatron-Core to the ops.
 
 Each model family has a file here with subclasses of its stock modules, and `patch` gives a model's modules those
 classes. A subclass keeps the stock name, by which device maps and FSDP policies find a layer. It holds no state of its
@@ -13,13 +13,20 @@ import torch
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-# The name of each family's package in transformers, which is also that of its file here.
-FAMILIES = {"deepseek_v4": "DeepSeek-V4", "glm5_next": "GLM5-Next"}
+# The module that defines a family's stock classes, and the file here that replaces them.
+FAMILIES = {
+    "transformers.models.deepseek_v4.modeling_deepseek_v4": "deepseek_v4",
+    "transformers.models.glm5_next.modeling_glm5_next": "glm5_next",
+    "torchtitan.models.deepseek_v4.mhc": "torchtitan",
+    "megatron.core.transformer.hyper_connection": "megatron",
+}
+_KNOWN = "a DeepSeek-V4 or GLM5-Next from transformers, or have the hyper-connections of torchtitan or Megatron-Core"
 
 
 def patch(model: Model) -> Model:
-    """Switch a transformers DeepSeek-V4 or GLM5-Next to these ops, in place, and return it.
+    """Switch a model's hyper-connections to these ops, in place, and return it.
 
+    It takes transformers' DeepSeek-V4 and GLM5-Next, torchtitan's DeepSeek-V4, and Megatron-Core's models with mHC.
     Only this instance changes, and its `state_dict` does not. A second call does nothing. On an error nothing changes.
     """
     if not isinstance(model, torch.nn.Module):
@@ -32,8 +39,7 @@ def patch(model: Model) -> Model:
         if isinstance(module, stock)
     ]
     if not found:
-        known = " or ".join(FAMILIES.values())
-        raise TypeError(f"model must be a {known} from transformers, got {type(model).__name__}")
+        raise TypeError(f"model must be {_KNOWN}, got {type(model).__name__}")
     changes = []
     for name, module, stock, ours in found:
         try:
@@ -43,7 +49,7 @@ def patch(model: Model) -> Model:
             if _has_forward_of(stock, module):
                 changes.append((module, stock, ours))
             elif not ours.optional:
-                raise ValueError(f"its forward must be that of transformers' {stock.__name__}, but has been replaced")
+                raise ValueError(f"its forward must be that of the stock {stock.__name__}, but has been replaced")
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot patch {name or 'model'}: {error}") from None
     for change in changes:
@@ -52,12 +58,12 @@ def patch(model: Model) -> Model:
 
 
 def _replacements(model: torch.nn.Module) -> dict[type, Any]:
-    """Our class for each stock class of the families that `model` draws on. Only they need transformers."""
+    """Our class for each stock class of the families that `model` draws on. Only their stacks are imported."""
     sources = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
     return {
         stock: ours
-        for family in FAMILIES
-        if f"transformers.models.{family}.modeling_{family}" in sources
+        for source, family in FAMILIES.items()
+        if source in sources
         for stock, ours in importlib.import_module(f"{__name__}.{family}").REPLACEMENTS.items()
     }
 

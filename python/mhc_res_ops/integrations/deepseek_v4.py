@@ -9,7 +9,8 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from ..ops.hash_topk import check_routing_table, hash_topk
 from ..ops.layer import hc_head, hc_post
-from .hyper_connection import Connection, Patched, enter_sublayer, norm_eps
+from .hyper_connection import Connection, enter_sublayer, norm_eps
+from .patched import Patched
 
 
 class DeepseekV4HyperConnection(Connection, stock.DeepseekV4HyperConnection):

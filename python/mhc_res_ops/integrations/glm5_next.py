@@ -6,7 +6,8 @@ from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
 from ..ops.layer import hc_post
-from .hyper_connection import Connection, Patched, enter_sublayer
+from .hyper_connection import Connection, enter_sublayer
+from .patched import Patched
 
 _NOT_FOR_LINEAR_ATTENTION = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices")
 

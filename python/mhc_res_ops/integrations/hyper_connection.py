@@ -1,16 +1,15 @@
-"""The hyper-connection that DeepSeek-V4 and GLM5-Next share, and a decoder layer's way into a sublayer."""
+"""The hyper-connection that transformers' DeepSeek-V4 and GLM5-Next share, and a layer's way into a sublayer."""
 
 from typing import Any
 
 from torch import Tensor
 from transformers.utils.versions import require_version
 
-from ..ops import require
 from ..ops.internals import has_hooks
 from ..ops.layer import hc_post, hc_post_pre, hc_pre, hc_pre_through
-from ..ops.split_sinkhorn import MAX_STREAMS, check_sinkhorn
+from .patched import Patched, check_connection
 
-require_version("transformers>=5.17", "mhc_res_ops.patch needs a later transformers: pip install -U transformers")
+require_version("transformers>=5.10", "mhc_res_ops.patch needs a later transformers: pip install -U transformers")
 
 
 def norm_eps(norm: Any) -> float:
@@ -18,27 +17,11 @@ def norm_eps(norm: Any) -> float:
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
 
-class Patched:
-    """What our subclasses of stock modules share."""
-
-    # Whether `patch` passes over a module whose forward something else has replaced, where it would otherwise refuse.
-    optional = False
-
-    def check(self: Any) -> None:
-        """Raise if the ops cannot serve this module. `patch` calls it while the module still has its stock class."""
-
-    def extra_repr(self) -> str:
-        return "patched by mhc_res_ops"
-
-
 class Connection(Patched):
     """A hyper-connection with the stock call, for hooks and other callers, and `run` for the fused ops."""
 
     def check(self: Any) -> None:
-        require.tensor("fn", self.fn)
-        require.integer("hc_mult", self.hc_mult, 1, MAX_STREAMS)
-        check_sinkhorn(self.hc_sinkhorn_iters, "deepseek")
-        require.number("eps", self.hc_eps)
+        check_connection(self.fn, self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps)
 
     def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
         """One of the layer's ops, with this module's parameters and the options that its config gave it."""

@@ -67,6 +67,8 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
     if item.get_closest_marker("accelerator") and not ACCELERATED:
         pytest.skip("needs an NPU or a GPU")
+    if item.get_closest_marker("sizes") and ASCEND_ON_CPU:
+        pytest.skip("test_plans.py reaches all of its plans")
 
 
 @pytest.fixture(params=[*["reference"] * (not ASCEND_ON_CPU), "triton", *["ascendc"] * HAS_ASCENDC])

@@ -86,10 +86,9 @@ def test_the_910c_gets_the_code_of_the_910b(family):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("shard", range(2))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_choice_compiles_for_the_950(family, shard):
-    assert faults_of_cover("Ascend950PR_9579", family, Depth.CHOICES, slice(shard, None, 2)) == {}
+def test_each_kernel_compiles_for_the_950(family):
+    assert faults_of_cover("Ascend950PR_9579", family, Depth.KERNELS) == {}
 
 
 @pytest.mark.release

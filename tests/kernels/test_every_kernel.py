@@ -25,6 +25,7 @@ def test_known_answer(entry, backend):
     torch.testing.assert_close(as_tuple(entry.function(*on_device(*arguments)))[index].cpu(), answer)
 
 
+@pytest.mark.sizes
 @each_dtype
 def test_dtypes(entry, backend, dtype):
     arguments = entry.sample(9, dtype)
@@ -34,6 +35,7 @@ def test_dtypes(entry, backend, dtype):
     assert all(y.is_contiguous() for y in outputs)
 
 
+@pytest.mark.sizes
 @pytest.mark.parametrize("tokens", [1, 3, 37, 127, 129])
 def test_ragged_token_counts(entry, kernels, tokens):
     assert_accurate(entry, entry.sample(tokens, torch.float32))

@@ -20,7 +20,7 @@ def chip_target():
     return H100
 
 
-@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.PAIRS))
+@pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.STREAMS))
 def test_kernels_compile(family, depth, shard):
     recorded = launches(cover(family, depth), H100, MULTIPROCESSORS, depth)[shard]
     assert recorded

@@ -40,8 +40,8 @@ class Depth(enum.IntEnum):
 
     KERNELS = 0  # each kernel
     CHOICES = 1  # each value of each choice
-    PAIRS = 2  # each two values of a layout that can come together
-    LAYOUTS = 3  # each whole layout, and each two choices of any kind
+    STREAMS = 2  # each of a layout's values with each stream count
+    LAYOUTS = 3  # each whole layout, and each two choices that can come together
 
 
 _NUMBERS = {}  # of the features that have been seen
@@ -75,12 +75,12 @@ def _up_to(depth):
 
 @functools.cache
 def _combinations(kernel, layout, others, tensors):
+    streams = [choice for choice in layout if choice[0] in ("N", "SHAPE.N")]
     return (
         _numbered([(kernel,)], Depth.KERNELS)
         | _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
-        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout, 2)), Depth.PAIRS)
-        | _numbered(((kernel, *pair) for pair in itertools.product(layout, others)), Depth.LAYOUTS)
-        | _numbered(((kernel, *pair) for pair in itertools.combinations(others, 2)), Depth.LAYOUTS)
+        | _numbered(((kernel, "with", *pair) for pair in itertools.product(streams, layout)), Depth.STREAMS)
+        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.LAYOUTS)
         | _numbered([(kernel, *layout)], Depth.LAYOUTS)
     )
 

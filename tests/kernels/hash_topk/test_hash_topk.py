@@ -43,6 +43,7 @@ def test_each_weight_is_exact_however_small(backend):
     torch.testing.assert_close(hash_topk(*on_device(logits, *arguments))[0].cpu(), expected, rtol=2e-5, atol=0)
 
 
+@pytest.mark.sizes
 @settings(max_examples=15)
 @given(
     experts=st.sampled_from([2, 7, 256, 384, 1001]),

@@ -38,12 +38,14 @@ def test_reference_follows_the_formulas():
     torch.testing.assert_close(reference.hc_head(mixed, fn[:3], scale[:1], base[:3], rms_eps=0.1), y)
 
 
+@pytest.mark.sizes
 @pytest.mark.parametrize("n", [1, 2, 3, 5, 6, 8])
 @each_op
 def test_stream_counts(kernels, entry, n):
     assert_accurate(entry, entry.sample(TOKENS, torch.bfloat16 if n % 2 else torch.float32, n, 40))
 
 
+@pytest.mark.sizes
 @pytest.mark.parametrize("width", [1, 131, 2560, 3584])
 def test_widths(kernels, width):
     arguments = POST_PRE.sample(5, torch.bfloat16, 4, width)

@@ -30,6 +30,7 @@ def test_rounds_once_to_nearest(backend, dtype):
     assert_same_bits(mhc_res(*on_device(x, h)).cpu(), reference.mhc_res(x.double(), h).to(dtype))
 
 
+@pytest.mark.sizes
 @given(
     n=st.integers(1, 16),
     batch=st.integers(1, 3),

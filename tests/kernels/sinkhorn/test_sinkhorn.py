@@ -26,6 +26,7 @@ def test_exact_at_any_logit_spread(kernels, size, std):
     assert_accurate(ENTRY, ENTRY.sample(max(1, 400 // (size[0] * size[1])), torch.float32, *size, std))
 
 
+@pytest.mark.sizes
 @settings(max_examples=15)
 @given(
     rows=st.sampled_from([1, 2, 5, 8, 9, 16, 33, 100, 256]),

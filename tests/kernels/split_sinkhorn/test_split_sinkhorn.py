@@ -31,6 +31,7 @@ def test_exact_at_any_logit_spread(backend, convention, std):
     assert_accurate(ENTRY, ENTRY.sample(100, torch.float32, std=std), convention=convention)
 
 
+@pytest.mark.sizes
 @pytest.mark.parametrize("n", range(1, 9))
 def test_stream_counts(kernels, n):
     assert_accurate(ENTRY, ENTRY.sample(70, torch.float32, n))

@@ -113,6 +113,7 @@ def test_ill_conditioned_and_random_tall_matrices(backend):
 SCALES = st.lists(st.sampled_from([1.0, 3e-4, 7e5, 1e-30, 1e30]), min_size=1, max_size=3)
 
 
+@pytest.mark.sizes
 @settings(max_examples=5)
 @given(m=st.integers(1, 12), n=st.integers(1, 7), wide=st.booleans(), scales=SCALES)
 def test_any_small_matrix(kernels, m, n, wide, scales):

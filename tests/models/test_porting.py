@@ -46,11 +46,12 @@ def collapsed(pre, x):
     return torch.einsum("ti,tid->td", pre, x)
 
 
-def test_general_pre(recipes, layer):
+def test_a_weight_of_the_first_norm_goes_into_fn(layer):
+    x, fn, scale, base = layer
     gamma = torch.rand(STREAMS * WIDTH) + 0.5
     pre, post, comb = gates(*layer, gamma, iters=3)
     expected = collapsed(pre + 1e-6, layer[0]), 1.5 * post, comb
-    assert_close(recipes.general_pre(*layer, 1.5, gamma, sinkhorn_iters=3), expected)
+    assert_close(ops.hc_pre(x, fn * gamma, scale, base, post_scale=1.5, sinkhorn_iters=3), expected)
 
 
 @pytest.mark.parametrize("n", [3, 4])

@@ -13,11 +13,21 @@ import mhc_res_ops
 from compatibility.programs import EveryOp, results
 from compatibility.write import signature
 from mhc_res_ops.cli.compare import relative_error
-from mhc_res_ops.cli.entries import ENTRIES
 from support import DEVICE, ROOT
 
 STORED = ROOT / "tests" / "compatibility" / "v0_1_0"
 INTERFACE = json.loads((STORED / "interface.json").read_text())
+REGISTERED = {
+    "mhc_res",
+    "hc_split_sinkhorn",
+    "hc_pre",
+    "hc_post",
+    "hc_post_pre",
+    "hc_head",
+    "sinkhorn",
+    "hash_topk",
+    "svd",
+}
 
 
 def needs_the_writers(package):
@@ -58,7 +68,7 @@ def test_pickled_modules():
 
 def test_pickled_functions():
     functions = pickle.loads((STORED / "functions.pickle").read_bytes())
-    assert functions.keys() > ENTRIES.keys()
+    assert functions.keys() > REGISTERED
     for name, function in functions.items():
         assert function is getattr(mhc_res_ops, name)
         assert function.__module__ == "mhc_res_ops", "a new pickle must not name a file that may move"
@@ -69,7 +79,7 @@ def test_pickled_functions():
 def test_exported_programs(name):
     program = move_to_device_pass(torch.export.load(STORED / f"{name}.pt2"), DEVICE)
     held = {node.target._opname for node in program.graph.nodes if str(node.target).startswith("mhc_res_ops.")}
-    assert held == set(ENTRIES) - {"svdvals"}  # which is the op svd too
+    assert held == REGISTERED
     module = program.module()
     assert_is_every_op(module)
     module.compile(fullgraph=True, backend="aot_eager")

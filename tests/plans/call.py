@@ -77,7 +77,9 @@ class Call:
 
     def _with_options(self, function, *arguments):
         if self.norm:
-            return as_tuple(function(*arguments[:-1], norm_weight=arguments[-1], **self.options))
+            # With a tiny eps the norm undoes a lone stream's `pre`, whose gradient is then nothing but rounding.
+            lone = {"norm_eps": 0.5} if self.sizes.get("n") == 1 else {}
+            return as_tuple(function(*arguments[:-1], norm_weight=arguments[-1], **lone | self.options))
         return as_tuple(function(*arguments, **self.options))
 
     def ours(self, *arguments):

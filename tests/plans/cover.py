@@ -41,7 +41,8 @@ class Depth(enum.IntEnum):
     KERNELS = 0  # each kernel
     CHOICES = 1  # each value of each choice
     STREAMS = 2  # each of a layout's values with each stream count
-    LAYOUTS = 3  # each whole layout, and each two choices that can come together
+    PAIRS = 3  # each two choices that can come together
+    LAYOUTS = 4  # each whole layout
 
 
 _NUMBERS = {}  # of the features that have been seen
@@ -80,7 +81,7 @@ def _combinations(kernel, layout, others, tensors):
         _numbered([(kernel,)], Depth.KERNELS)
         | _numbered(((kernel, choice) for choice in layout + others + tensors), Depth.CHOICES)
         | _numbered(((kernel, "with", *pair) for pair in itertools.product(streams, layout)), Depth.STREAMS)
-        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.LAYOUTS)
+        | _numbered(((kernel, *pair) for pair in itertools.combinations(layout + others, 2)), Depth.PAIRS)
         | _numbered([(kernel, *layout)], Depth.LAYOUTS)
     )
 
@@ -172,7 +173,7 @@ def _covers(family):
     if not ASCEND:  # NVIDIA's Triton compiles other code for a pointer that is not aligned
         calls += [dataclasses.replace(call, shifted=True) for call in calls if call.values < SHIFTED_VALUES]
     reached, by_large = _features(calls), _union(_features(large))
-    covers = {depth: _choose(calls, reached, _up_to(depth)) for depth in Depth if depth < Depth.LAYOUTS}
+    covers = {depth: _choose(calls, reached, _up_to(depth)) for depth in Depth if depth < Depth.PAIRS}
     return covers | {Depth.LAYOUTS: large + _choose(calls, reached, ~by_large)}
 
 

@@ -41,6 +41,12 @@ def _decomposable(x):
     return (u * (8 - gaps_passed - place / count) @ vh).to(x)
 
 
+def _of_lone_values(factors, count):
+    """Those parts of U, S and Vh, or of S alone. A singular value's gradient is as ill-conditioned as its vectors."""
+    lone = [place for place in _lone_values(count) if place < factors[len(factors) // 2].shape[-1]]
+    return [x[..., lone, :] if index == 2 else x[..., lone] for index, x in enumerate(factors)]
+
+
 def _factor_misses(x, u, s, vh, tolerance):
     """What holds for all vectors, whatever their values."""
     allowed = 2 * rounding(u.dtype)
@@ -67,10 +73,11 @@ def misses(call, device):
     expected = [y.to(device) for y in call.exact(*(x.cpu() for x in exact))] if "svd" in call.op else call.exact(*exact)
     of_values, of_gradients = call.entry.tolerance
     found = []
-    if call.op == "svd":
-        found += _factor_misses(*arguments, *outputs, of_values)
-        lone = [place for place in _lone_values(min(arguments[0].shape[-2:])) if place < outputs[1].shape[-1]]
-        outputs, expected = ((u[..., lone], s, vh[..., lone, :]) for u, s, vh in (outputs, expected))
+    if call.op.startswith("svd"):
+        if call.op == "svd":
+            found += _factor_misses(*arguments, *outputs, of_values)
+        found += _misses("S", [outputs[len(outputs) // 2]], [expected[len(outputs) // 2]], of_values)
+        outputs, expected = (_of_lone_values(each, min(arguments[0].shape[-2:])) for each in (outputs, expected))
     found += _misses("output", outputs, expected, of_values)
     if used := call.differentiated(outputs):
         grads = [torch.randn_like(y) for y in used]

@@ -135,8 +135,9 @@ def register(definition: Definition) -> Function:
         return dispatched.apply(*definition.as_recorded(arguments) if _needs_node(layers) else arguments)
 
     def with_autograd(*arguments: Any) -> Any:
-        # A graph that is being compiled may hold tangents that only a node would notice.
-        differentiated = in_forward_mode() or _needs_node(arguments[:tensors]) or torch.compiler.is_compiling()
+        # A graph that is being traced may hold tangents that only a node would notice.
+        traced = torch.compiler.is_compiling() or dispatch_modes()
+        differentiated = traced or in_forward_mode() or _needs_node(arguments[:tensors])
         return (with_node if differentiated else without_autograd)(*arguments)
 
     # Compiled and exported programs call the op itself, so it must know all of this.

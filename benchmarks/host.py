@@ -7,7 +7,7 @@ It needs an NPU or a GPU. tests/ascend/stand_in.py runs it without a card.
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -33,11 +33,19 @@ def public_runner(compiled: Any) -> tuple[Any, ...]:
     return launcher, int, ()
 
 
+@contextlib.contextmanager
+def public_device_index() -> Iterator[None]:
+    public = torch.accelerator.current_device_index
+    with mock.patch.object(launch, "current_device", public), mock.patch.object(allocation, "current_device", public):
+        yield
+
+
 VARIANTS: dict[str, Callable[[], Any]] = {
     "as shipped": contextlib.nullcontext,
     "compiled[grid]": lambda: mock.patch.object(launch, "direct", public_runner),
     "kernel[grid]": lambda: mock.patch.object(launch, "direct", lambda _: None),
     "new_empty": lambda: mock.patch.object(allocation, "bare_allocator", lambda: None),
+    "device index": public_device_index,
 }
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mhc_res_ops.kernels.runtime import Launch, empty, private
+from mhc_res_ops.kernels.runtime import Launch, buffer, empty, private
 from support import DEVICE
 
 
@@ -80,6 +80,12 @@ def test_a_dispatch_mode_sees_allocations():
         assert private.dispatch_modes() == 1
         empty(x, 2, 3)
     assert allocations.count == 1
+
+
+def test_a_buffer_suits_the_bare_allocator():
+    """Its twin for the CPU takes the same arguments."""
+    x = torch._C._dynamo.guards._empty_strided_cpu(*buffer(torch.Size([7, 0, 5]), torch.float16))
+    assert (x.shape, x.dtype, x.is_contiguous()) == ((7, 0, 5), torch.float16, True)
 
 
 @pytest.mark.accelerator

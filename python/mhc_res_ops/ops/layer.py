@@ -37,11 +37,11 @@ def hc_pre(
     `post` is `post_scale` times a sigmoid, plus `post_eps`. With `rms_eps_outside`, the streams are divided by
     rms + `rms_eps`, and not by sqrt(rms^2 + `rms_eps`).
     """
-    weights = _checked_weights(x, _check_streams(x), fn, scale, base, norm_weight)
+    _check_weights(x, _check_streams(x), fn, scale, base, norm_weight)
     options = _checked_options(
         sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
     )
-    y, post, comb, _ = registered.pre(x, *weights, *options)
+    y, post, comb, _ = registered.pre(x, fn, scale, base, norm_weight, *options)
     return y, post, comb
 
 
@@ -65,14 +65,18 @@ def hc_pre_through(
     The kernels add the gradient of that x to their own as they write it, which saves autograd a pass over the streams.
     A registered op cannot return its input, so traced calls leave the sum to autograd.
     """
-    weights = _checked_weights(x, _check_streams(x), fn, scale, base, norm_weight)
+    _check_weights(x, _check_streams(x), fn, scale, base, norm_weight)
     options = _checked_options(
         sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek", post_scale, post_eps, rms_eps_outside
     )
-    if x.requires_grad and is_plain_eager((x, *weights)) and not takes_reference(requested(), x.device):
-        x, y, post, comb, _ = registered.pre_through(x, *weights, *options)
+    if (
+        x.requires_grad
+        and is_plain_eager((x, fn, scale, base, norm_weight))
+        and not takes_reference(requested(), x.device)
+    ):
+        x, y, post, comb, _ = registered.pre_through(x, fn, scale, base, norm_weight, *options)
     else:
-        y, post, comb, _ = registered.pre(x, *weights, *options)
+        y, post, comb, _ = registered.pre(x, fn, scale, base, norm_weight, *options)
     return x, y, post, comb
 
 
@@ -102,11 +106,11 @@ def hc_post_pre(
     rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
-    weights = _checked_weights(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight)
+    _check_weights(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight)
     options = _checked_options(
         sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
     )
-    x, y, post, comb, _ = registered.post_pre(f, x, post, comb, *weights, *options)
+    x, y, post, comb, _ = registered.post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options)
     return x, y, post, comb
 
 
@@ -121,8 +125,7 @@ def hc_head(
     rms_eps_outside: bool = False,
 ) -> Tensor:
     """The last collapse: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
-    n, width = _check_streams(x)
-    _check_projection(x, fn, scale, base, values=n * width, mixes=n, scales=1)
+    _check_weights(x, _check_streams(x), fn, scale, base, None, head=True)
     require.flag("rms_eps_outside", rms_eps_outside)
     eps, rms_eps = require.numbers(("eps", "rms_eps"), (eps, rms_eps))
     y, _ = registered.head(x, fn, scale, base, eps, rms_eps, requested(), rms_eps_outside)
@@ -148,22 +151,23 @@ def _check_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> tuple[int, 
     return n, width
 
 
-def _check_projection(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, values: int, mixes: int, scales: int) -> None:
-    device = x.device
-    require.shaped("fn", fn, (mixes, values), device)
-    require.shaped("scale", scale, (scales,), device)
+def _check_weights(
+    x: Tensor,
+    sizes: tuple[int, int],
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    norm_weight: Tensor | None,
+    head: bool = False,
+) -> None:
+    """`sizes` are n and D. The head has the mixes and the scale of `pre` alone."""
+    (n, width), device = sizes, x.device
+    mixes = n if head else (2 + n) * n
+    require.shaped("fn", fn, (mixes, n * width), device)
+    require.shaped("scale", scale, (1 if head else SCALES,), device)
     require.shaped("base", base, (mixes,), device)
-
-
-def _checked_weights(
-    x: Tensor, sizes: tuple[int, int], fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """In the order of `Weights`. A plain tuple costs the host less."""
-    n, width = sizes
-    _check_projection(x, fn, scale, base, values=n * width, mixes=(2 + n) * n, scales=SCALES)
     if norm_weight is not None:
-        require.shaped("norm_weight", norm_weight, (width,), x.device)
-    return fn, scale, base, norm_weight
+        require.shaped("norm_weight", norm_weight, (width,), device)
 
 
 def _checked_options(

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +19,13 @@ from .library import backward_op, on_backend, register
 
 # The trailing dims of one token's item, in each of the `Sources`. DTensors are sharded as the first is.
 _ITEM_DIMS = {"x": 2, "f": 1, "post": 1, "comb": 2}
+_options = functools.lru_cache(maxsize=64)(Options)  # a look-up takes less time than making the tuple
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    """Imported on first use, since it imports Triton."""
+    return importlib.import_module("mhc_res_ops.kernels.layer.target")
 
 
 def _hc_pre(
@@ -35,17 +44,13 @@ def _hc_pre(
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer.target as kernels
-
-    options = Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
-    found = kernels.pre(Sources(x), Weights(fn, scale, base, norm_weight), options)
-    return found.y, found.post, found.comb, found.stats
+    options = _options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
+    _, y, post, comb, stats = _kernels().pre(Sources(x), Weights(fn, scale, base, norm_weight), options)
+    return y, post, comb, stats
 
 
 def _hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor, backend: str | None) -> Tensor:
-    import mhc_res_ops.kernels.layer.target as kernels
-
-    return kernels.post(Sources(x, f, post, comb))
+    return _kernels().post(Sources(x, f, post, comb))
 
 
 def _hc_post_pre(
@@ -67,10 +72,8 @@ def _hc_post_pre(
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer.target as kernels
-
-    options = Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
-    return kernels.pre(Sources(x, f, post, comb), Weights(fn, scale, base, norm_weight), options)[:]  # as a plain tuple
+    options = _options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside)
+    return _kernels().pre(Sources(x, f, post, comb), Weights(fn, scale, base, norm_weight), options)
 
 
 def _hc_head(
@@ -83,11 +86,9 @@ def _hc_head(
     backend: str | None,
     rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer.target as kernels
-
-    options = Options(eps=eps, rms_eps=rms_eps, rms_eps_outside=rms_eps_outside)
-    found = kernels.pre(Sources(x), Weights(fn, scale, base), options)
-    return found.y, found.stats
+    options = _options(eps=eps, rms_eps=rms_eps, rms_eps_outside=rms_eps_outside)
+    _, y, _, _, stats = _kernels().pre(Sources(x), Weights(fn, scale, base), options)
+    return y, stats
 
 
 def _no_stats(x: Tensor) -> Tensor:
@@ -148,16 +149,14 @@ def _hc_layer_backward(
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    import mhc_res_ops.kernels.layer.target as kernels
-
     if stats is not None:
         require.kept_by_kernels(stats)
         stats = stats.contiguous()  # `vmap` may have expanded it
-    return kernels.backward(
+    return _kernels().backward(
         Gradients(grad_out, grad_y, grad_post, grad_comb),
         Sources(x, f, post, comb),
         Weights(fn, scale, base, norm_weight),
-        Options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside),
+        _options(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside),
         stats,
     )
 

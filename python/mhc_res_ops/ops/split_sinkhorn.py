@@ -46,8 +46,9 @@ def hc_split_sinkhorn(
 
 
 def check_sinkhorn(sinkhorn_iters: int, convention: str) -> None:
-    require.integer("sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERS)
-    require.choice("convention", convention, CONVENTIONS)
+    if not (type(sinkhorn_iters) is int and 0 < sinkhorn_iters <= MAX_ITERS and convention in CONVENTIONS):
+        require.integer("sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERS)
+        require.choice("convention", convention, CONVENTIONS)
 
 
 def _reference(

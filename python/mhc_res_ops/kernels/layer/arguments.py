@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The forward's results, or their sizes and dtypes. Those that an op does not have are None."""
+    """The sizes and dtypes of the forward's results. Those that an op does not have are None."""
 
     out: Any  # x'
     y: Any

@@ -15,8 +15,8 @@ Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides 
 
 @functools.lru_cache(maxsize=4096)
 def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Buffer:
-    """A contiguous tensor, for `allocate`."""
-    return size, tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
+    """A contiguous tensor, for `allocate`. The bare allocator takes a plain tuple, and no `torch.Size`."""
+    return tuple(size), tuple(math.prod(max(n, 1) for n in size[dim + 1 :]) for dim in range(len(size))), dtype
 
 
 def _allocator_for(beside: Tensor) -> Callable[..., Tensor] | None:

@@ -1,11 +1,11 @@
 """The calls into PyTorch and Triton that neither promises to keep. Each stays only while it saves the host time.
 
-Microseconds of an `hc_post_pre` of 32 tokens, by benchmarks/host.py, on the stand-in for an Ascend card:
+Microseconds of an `hc_post_pre` of 32 tokens, by benchmarks/host.py, on an H100 and the stand-in for an NPU:
 
-    as it is                                             44
-    with `compiled[grid](...)` in the place of `direct`  52
-    with `kernel[grid](...)` in its place               156
-    with `new_empty` in the place of `bare_allocator`    49
+    as it is                                             70   44
+    with `compiled[grid](...)` in the place of `direct`  87   52
+    with `kernel[grid](...)` in its place               154  156
+    with `new_empty` in the place of `bare_allocator`    83   49
 
 If an upgrade breaks a call, tests/kernels/test_runtime.py fails on NVIDIA, and tests/ascend/test_on_stand_in.py on
 Ascend.
@@ -27,7 +27,7 @@ from .chip import ASCEND
 # How many TorchDispatchModes are watching. They would not see `bare_allocator`, which goes around the dispatcher.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
-# The index of the current device. An op asks several times, and on NVIDIA the public call takes longer.
+# The index of the current device. Each launch and allocation asks; benchmarks/host.py times the public call too.
 current_device = torch._C._cuda_getDevice if torch.version.cuda else torch.accelerator.current_device_index
 
 # With this set, triton-ascend may answer a launch with a kernel that was compiled for other tiles and another grid.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import Buffer, Launch, allocate, buffer, cdiv, cores, empty, plan, programs
-from ..arguments import Gradients, Options, Outputs, Sources, Weights, describe_outputs
+from ..arguments import Gradients, Options, Sources, Weights, describe_outputs
 from ..gating import gating_arguments
 from ..shape import shape_of
 from .collapse import collapse_cut, collapse_kernel
@@ -114,7 +114,7 @@ def post(sources: Sources) -> Tensor:
     return out
 
 
-def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
+def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]:
     x, inputs = sources.x, contiguous(sources)
     fn, scale, base, norm_weight = weights.contiguous()
     assert fn is not None
@@ -139,4 +139,4 @@ def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
         post=next_post,
         comb=next_comb,
     )
-    return Outputs(out, y, next_post, next_comb, stats)
+    return out, y, next_post, next_comb, stats

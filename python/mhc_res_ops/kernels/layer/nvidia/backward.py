@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from ...common.partials import sum_partials
-from ...runtime import empty
+from ...runtime import allocate, buffer, empty
 from ..arguments import Gradients, Options, PackedGradients, Sources, Weights
 from ..factors import find_factors
 from .backward_plan import plan_streams
 from .inner_products import plan_inner_products
 from .inputs import GradientStrides, as_streams, readable
+
+_NOTHING = buffer((0,), torch.float32)
 
 
 def _joined(of_runs: list[Tensor], n: int) -> Tensor:
@@ -23,10 +25,10 @@ def _joined(of_runs: list[Tensor], n: int) -> Tensor:
 def backward(
     grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
 ) -> PackedGradients:
-    x, f = sources.x, sources.f
+    x, f, x_shape = sources.x, sources.f, sources.x.shape
     weights = weights.contiguous()
     fn, norm_weight = weights.fn, weights.norm_weight
-    tokens, n, width = x.shape[:-2].numel(), x.shape[-2], x.shape[-1]
+    tokens, n, width = x_shape[:-2].numel(), x_shape[-2], x_shape[-1]
     sources, strides = readable(sources, n, width)
     inputs = {"x": sources.x, "f": sources.f, "post": sources.post, "comb": sources.comb}
     grad_y = x.new_zeros(width).expand(tokens, width) if grads.y is None and fn is not None else grads.y
@@ -47,12 +49,12 @@ def backward(
     pre_alone = grad_out is None and norm_weight is None
     launches = plan_streams(x.device, tokens, shape, x.dtype, strides, grad_strides, f is not None, pre_alone)
     prepared = launches.prepare.run(x, fn) if launches.prepare else None
-    grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
-    through_fn = empty(x, launches.through_fn) if launches.through_fn else None
+    of_f = _NOTHING if f is None else buffer(f.shape, f.dtype)
+    grad_x, grad_f, through_fn = allocate(x, (buffer(x_shape, x.dtype), of_f, launches.through_fn))
     given = {"grad_out": grad_out, **inputs}
     if fn is not None:
         given.update(grad_y=grad_y, fn=fn, norm_weight=norm_weight, stats=stats, factors=factors)
-    weight_values = sum(weight.numel() for weight in (fn, norm_weight) if weight is not None)
+    weight_values = (shape.MIXES * n + (norm_weight is not None)) * width
 
     of_runs, of_weights = [], None
     for run in launches.runs:
@@ -72,7 +74,7 @@ def backward(
                 chunk.sources.run(prepared=prepared, weight_partials=weight_partials, **given, **written)
         if run.weights:
             run.weights.run(weight_partials=weight_partials, **given)
-        of_runs.append(sum_partials(token_partials))
+        of_runs.append(empty(x, 0) if f is None else sum_partials(token_partials))
         share = sum_partials(weight_partials)
         of_weights = share if of_weights is None else of_weights.add_(share)
         del token_partials, weight_partials, written, share  # before the next run allocates its own

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime import INTERPRETED, Launch, cdiv, cores, plan, shrink
+from ...runtime import INTERPRETED, Buffer, Launch, buffer, cdiv, cores, plan, shrink
 from ..shape import MOST_ALIGN, Shape
 from .inputs import GradientStrides, SourceStrides
 from .operands import Preparation, Slicing, plan_preparation, slicing_of
@@ -72,7 +72,7 @@ class Run(NamedTuple):
 class StreamPlan(NamedTuple):
     prepare: Preparation | None
     runs: list[Run]
-    through_fn: int  # values in the buffer between a chunk's launches
+    through_fn: Buffer | None  # between a chunk's launches
     slices: int  # partial sums for post and comb
 
 
@@ -182,6 +182,6 @@ def plan_streams(
     return StreamPlan(
         prepare=plan_preparation(device, dtype, shape, slicing(of_fn)) if shape.MIXES else None,
         runs=[plan_run(*run) for run in _runs(tokens, values, partial, dtype.itemsize, of_fn.tokens)],
-        through_fn=0 if whole else min(chunk_tokens, tokens) * values,
+        through_fn=None if whole else buffer((min(chunk_tokens, tokens) * values,), torch.float32),
         slices=slices,
     )

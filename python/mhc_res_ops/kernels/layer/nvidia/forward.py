@@ -3,14 +3,14 @@
 On Hopper the two run at the same time (nvidia/handover.py). Where they cannot, they take turns on chunks of tokens.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...nvidia import handover
 from ...runtime import INTERPRETED, Buffer, Launch, allocate, buffer, cdiv, ceil_pow2, cores, empty, plan, programs
-from ..arguments import Options, Outputs, Sources, Weights, describe_outputs
+from ..arguments import Options, Sources, Weights, describe_outputs
 from ..gating import gating_arguments
 from ..shape import Shape
 from .collapse import Spanning, collapse_kernel
@@ -183,16 +183,16 @@ def post(sources: Sources) -> Tensor:
     return out
 
 
-def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
+def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]:
     shape = sources.x.shape
     (x, f, post, comb), strides = readable(sources, shape[-2], shape[-1])
     fn, scale, base, norm_weight = weights.contiguous()
-    assert fn is not None
+    assert base is not None  # it has a value for each mix
     with_post, norm = f is not None, norm_weight is not None
-    launches = _plan(x.device, x.dtype, shape, fn.shape[0], strides, with_post, norm, options)
-    out, y, next_post, next_comb, stats, partials, counters = allocate(x, launches.buffers)
-    prepared = launches.prepare.run(x, fn, counters) if launches.prepare else None
-    for project, collapse in launches.chunks:
+    buffers, prepare, chunks = _plan(x.device, x.dtype, shape, base.numel(), strides, with_post, norm, options)
+    out, y, next_post, next_comb, stats, partials, counters = allocate(x, buffers)
+    prepared = prepare.run(x, fn, counters) if prepare else None
+    for project, collapse in chunks:
         project.run(
             x=x, f=f, post=post, comb=comb, fn=fn, prepared=prepared, out=out, partials=partials, counters=counters
         )
@@ -208,4 +208,4 @@ def pre(sources: Sources, weights: Weights, options: Options) -> Outputs:
             post=next_post,
             comb=next_comb,
         )
-    return Outputs(out, y, next_post, next_comb, stats)
+    return out, y, next_post, next_comb, stats

@@ -70,8 +70,9 @@ OTHER_OPS = [
         for name, entry in ENTRIES.items()
         if name in ("mhc_res", "hc_split_sinkhorn", "sinkhorn", "hash_topk")
     ),
-    Case("svd", {"tokens": 4096, "rows": 32, "columns": 32, "dtype": torch.float32}),
-    Case("svd", {"tokens": 64, "rows": 128, "columns": 128, "dtype": torch.float32}),
+    Case("hc_split_sinkhorn", {"tokens": 8192, "dtype": torch.float32}),
+    # The time of a larger matrix depends on how many of its queued rounds run, which only its values can tell.
+    Case("svd", {"tokens": 384, "rows": 32, "columns": 32, "dtype": torch.float32}),
 ]
 # To show that the layer has no cliff.
 LAYER_VARIANTS = [

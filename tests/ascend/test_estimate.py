@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from benchmarks.estimate import published
-from benchmarks.estimate.cases import layer, passes
+from benchmarks.estimate.cases import Case, layer, passes
 from benchmarks.estimate.chip import CHIPS
 from benchmarks.estimate.launches import estimates, recorded, total, walk
 from benchmarks.estimate.timeline import play
@@ -54,6 +54,22 @@ def test_the_layer_keeps_its_counts(op):
         assert found.burst_bytes >= limits.burst_bytes
         assert found.barriers <= limits.barriers * TOKENS / CHIP.vector_cores
         assert found.working > 0.85
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("op", "sizes", "barriers"),
+    [
+        ("hc_split_sinkhorn", {"tokens": 48 * 112}, [250, 500]),
+        ("hash_topk", {"tokens": 48 * 32}, [83, 210]),
+        ("svd", {"tokens": 96, "rows": 32, "columns": 32}, [13700, 48]),
+    ],
+)
+def test_the_other_ops_keep_their_barriers(op, sizes, barriers):
+    """Of the forward and the backward, with a tile or two for each core."""
+    found = passes(Case(op, sizes | {"dtype": torch.float32}), CHIP)
+    for each, most in zip(found, barriers, strict=True):
+        assert total(estimates(each.launches, CHIP)).barriers <= most
 
 
 def test_launches_do_not_grow_with_the_tokens_and_fill_a_910b4():

@@ -35,6 +35,7 @@ def test_dtypes(entry, backend, dtype):
     assert all(y.is_contiguous() for y in outputs)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sizes
 @pytest.mark.parametrize("tokens", [1, 3, 37, 127, 129])
 def test_ragged_token_counts(entry, kernels, tokens):
@@ -50,6 +51,7 @@ def test_zero_tokens(entry, backend):
     assert_same_bits(gradients(outputs, arguments, random_grads(outputs)), zeros)
 
 
+@pytest.mark.exhaustive
 def test_same_bits_every_run(entry, kernels):
     tokens, runs = (130, 2) if DEVICE.type == "cpu" else (4097, 10)
     arguments = sample(entry, tokens)

@@ -76,6 +76,7 @@ def test_compiles_whole():
     assert_same_bits(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
 
 
+@pytest.mark.exhaustive
 def test_compiles_with_dynamic_shapes_over_checkpoints():
     """Each float, a default argument too, starts as a symbol, and belongs to the first checkpoint that reads it."""
     first, second = (shaken(HyperConnection(8, sinkhorn_iters=2)) for _ in range(2))

@@ -2,12 +2,14 @@
 
 import pickle
 
+import pytest
 import torch
 
 from mhc_res_ops.cli.entries import ENTRIES
 from support import DEVICE, ROOT, python
 
 
+@pytest.mark.exhaustive
 def test_two_ranks(tmp_path):
     # The ranks hold CPU tensors, and a machine with an accelerator need not be set up for Triton's interpreter.
     backends = ["reference", "triton"] if DEVICE.type == "cpu" else ["reference"]

@@ -30,6 +30,7 @@ def test_batched_gradients(entry, kernels):
     assert_close(both, [one, -one])
 
 
+@pytest.mark.exhaustive
 def test_opcheck(entry, backend):
     class Calls(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -46,6 +47,7 @@ def test_opcheck(entry, backend):
         torch.library.opcheck(op, detached if op.name().endswith("_backward") else on_device(*args))
 
 
+@pytest.mark.exhaustive
 def test_compiles_whole_with_one_graph_for_all_token_counts(entry, backend):
     torch.compiler.reset()
     compiler = "aot_eager" if backend == "reference" else "inductor"

@@ -40,6 +40,7 @@ def test_check_passes_and_covers_every_op():
     assert counts == f"{sum(1 + len(entry.cases) for entry in ENTRIES.values())} passed, 0 failed"
 
 
+@pytest.mark.exhaustive
 def test_check_carries_on_past_an_error_and_a_dead_process(tmp_path):
     (tmp_path / "crashes.py").write_text(CRASHES)
     ops = ["--op", "mhc_res", "--op", "sinkhorn", "--op", "hash_topk"]

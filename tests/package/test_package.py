@@ -21,6 +21,7 @@ def repository(tmp_path):
     return clone
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_installed_package_runs(route, repository, tmp_path):
     source = f"git+{repository.as_uri()}"

@@ -21,7 +21,8 @@ from recording import intercepted
 def test_random_calls_find_no_other_plan(family):
     generator = random.Random(0)
     calls = [FAMILIES[family].random(generator) for _ in range(300)]
-    assert unreached(calls, by=cover(family, Depth.LAYOUTS)) == {}
+    missed = unreached(calls, by=cover(family, Depth.LAYOUTS))
+    assert not missed, missed
 
 
 def test_a_plan_that_no_case_reaches_is_found():
@@ -79,7 +80,8 @@ def missed_schedules(calls):
 
 
 def test_check_reaches_every_schedule():
-    assert missed_schedules(calls_of_check()) == {}
+    missed = missed_schedules(calls_of_check())
+    assert not missed, missed
 
 
 def test_one_size_does_not():

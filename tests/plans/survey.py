@@ -73,6 +73,7 @@ def _layer_grid():
         yield Call(op, tokens, dtype, {"n": 4, "width": 296}, norm=norm, narrow=True)
         yield Call(op, tokens, dtype, {"n": 4, "width": 296}, norm=norm, sliced=True)
     yield Call("hc_head", 1, F32, {"n": 1, "width": 1})
+    yield from (Call("hc_post_pre", tokens, F32, {"n": 6, "width": width}) for tokens, width in [(1, 8), (19, 1)])
     for op, n, dtype, tokens in itertools.product(_PRE_OPS[:2], STREAMS, DTYPES, _DECODE_AND_PREFILL):
         sizes, y = {"n": n, "width": 296}, _PRE_OPS.index(op)
         yield Call(op, tokens, dtype, sizes, MINDSPEED)

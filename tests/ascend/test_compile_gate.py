@@ -49,6 +49,12 @@ SCALAR_WORK = {
         "scalar buffer access": ORDER,
     },
 }
+WIDENED = "a float16 scale or weight is widened in the buffer where it is read, and a single stream's base is put there"
+# What the 950's compiler adds to that.
+SCALAR_WORK_ON_950 = {
+    name: {"scalar buffer access": WIDENED}
+    for name in ("mix_kernel", "split_sinkhorn_kernel", "split_sinkhorn_backward_kernel", "factors_kernel")
+}
 
 
 @pytest.fixture
@@ -57,10 +63,11 @@ def chip_target():
 
 
 def faults_of(chip, recorded):
+    def allowed(name):
+        return SCALAR_WORK.get(name, {}) | (SCALAR_WORK_ON_950.get(name, {}) if "950" in chip else {})
+
     assert recorded
-    return {
-        str(launch): found for launch in recorded if (found := faults(chip, launch, SCALAR_WORK.get(launch.name, ())))
-    }
+    return {str(launch): found for launch in recorded if (found := faults(chip, launch, allowed(launch.name)))}
 
 
 def faults_of_cover(chip, family, depth, shard=slice(None)):

@@ -5,6 +5,7 @@ from .integrations import patch
 from .ops.hash_topk import check_routing_table, hash_topk
 from .ops.layer import hc_head, hc_post, hc_post_pre, hc_pre
 from .ops.mhc_res import mhc_res, mhc_res_einsum
+from .ops.shifted import hc_collapse, hc_shifted_post_pre, hc_shifted_pre
 from .ops.sinkhorn import sinkhorn
 from .ops.split_sinkhorn import hc_split_sinkhorn
 from .ops.svd import svd, svdvals
@@ -16,10 +17,13 @@ __all__ = [
     "backend",
     "check_routing_table",
     "hash_topk",
+    "hc_collapse",
     "hc_head",
     "hc_post",
     "hc_post_pre",
     "hc_pre",
+    "hc_shifted_post_pre",
+    "hc_shifted_pre",
     "hc_split_sinkhorn",
     "mhc_res",
     "mhc_res_einsum",

@@ -5,6 +5,7 @@ embedding as streams, they are close to plain residual connections.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,20 @@ from torch.nn import Parameter
 
 from .ops import require
 from .ops.dtensor import assign
-from .ops.layer import MAX_WIDTH, hc_head, hc_post_pre, hc_pre
+from .ops.layer import hc_head, hc_post_pre, hc_pre
+from .ops.layer_checks import MAX_WIDTH
+from .ops.shifted import hc_shifted_post_pre, hc_shifted_pre
 from .ops.split_sinkhorn import MAX_STREAMS, check_sinkhorn
 
-__all__ = ["HyperConnection", "HyperHead"]
+__all__ = ["HyperConnection", "HyperHead", "ShiftedHyperConnection"]
 
 _INITIAL_SCALE = 0.01  # the input's share in the logits: small, but enough to let the streams grow apart
 _OFF_DIAGONAL = -4.0  # each of 4 streams starts by keeping 95% of itself
+_After = tuple[Tensor, Tensor, Tensor | None]  # a sublayer's output, and its post and comb
 
 
 class _Streams(torch.nn.Module):
-    """What the two modules share."""
+    """What all the modules share."""
 
     # A module that was pickled by release 0.1.0 has none of these, and takes them from its class.
     post_scale, post_eps, rms_eps_outside = 2.0, 0.0, False
@@ -61,13 +65,8 @@ class _Streams(torch.nn.Module):
         return usual + "".join(f", {name}={value}" for name, value in rare.items() if value != getattr(_Streams, name))
 
 
-class HyperConnection(_Streams):
-    """The hyper-connection of one sublayer: `hc_pre` and `hc_post_pre` with their parameters `fn`, `base` and `scale`.
-
-    y, post, comb = attn_hc(x)
-    x, y, post, comb = ffn_hc(x, after=(attention(y), post, comb))
-    x = mhc_res_ops.hc_post(mlp(y), x, post, comb)
-    """
+class _Connection(_Streams):
+    """The parameters `fn`, `base` and `scale` of one sublayer, and its options."""
 
     def __init__(
         self,
@@ -83,35 +82,29 @@ class HyperConnection(_Streams):
         post_scale: float = 2.0,
         post_eps: float = 0.0,
         rms_eps_outside: bool = False,
+        matrix: bool = True,
     ) -> None:
         check_sinkhorn(sinkhorn_iters, convention)
+        require.flag("matrix", matrix)
         super().__init__(hidden_size, hc_mult, eps, rms_eps, rms_eps_outside)
         self.post_scale, self.post_eps = require.numbers(("post_scale", "post_eps"), (post_scale, post_eps))
         self.sinkhorn_iters, self.convention = sinkhorn_iters, convention
-        self.fn, self.base, self.scale = self._allocate((2 + hc_mult) * hc_mult, 3, device, dtype)
+        mixes, scales = ((2 + hc_mult) * hc_mult, 3) if matrix else (2 * hc_mult, 2)
+        self.fn, self.base, self.scale = self._allocate(mixes, scales, device, dtype)
         self.reset_parameters()
+
+    @property
+    def matrix(self) -> bool:
+        return len(self.base) > 2 * self.hc_mult
 
     def reset_parameters(self) -> None:
         """The sublayer reads the mean of the streams, `post` is in the middle of its range, and `comb` is near I."""
         streams = range(self.hc_mult)
-        comb = [0.0 if i == j else _OFF_DIAGONAL for i in streams for j in streams]
+        comb = [0.0 if i == j else _OFF_DIAGONAL for i in streams for j in streams] if self.matrix else []
         self._initialise(self.fn, self.base, self.scale, [0.0] * self.hc_mult + comb)
 
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        after: tuple[Tensor, Tensor, Tensor] | None = None,
-        norm_weight: Tensor | None = None,
-        norm_eps: float = 1e-6,
-    ) -> tuple[Tensor, ...]:
-        """Collapse the streams `x` [..., hc_mult, hidden_size] into the sublayer's input. Returns (y, post, comb).
-
-        `after` is the previous sublayer's (output, post, comb). They are applied to `x` first, and the result is
-        (new x, y, post, comb). With `norm_weight` [hidden_size], `y` is RMS-normalised and multiplied by it.
-        """
-        self._check(x)
-        options: dict = {
+    def _options(self, norm_weight: Tensor | None, norm_eps: float) -> dict[str, Any]:
+        return {
             "sinkhorn_iters": self.sinkhorn_iters,
             "eps": self.eps,
             "rms_eps": self.rms_eps,
@@ -122,15 +115,72 @@ class HyperConnection(_Streams):
             "post_eps": self.post_eps,
             "rms_eps_outside": self.rms_eps_outside,
         }
-        if after is None:
-            return hc_pre(x, self.fn, self.scale, self.base, **options)
-        if not isinstance(after, (tuple, list)) or len(after) != 3:
-            raise TypeError(f"after must be the three tensors (output, post, comb), got {type(after).__name__}")
-        f, post, comb = after
-        return hc_post_pre(f, x, post, comb, self.fn, self.scale, self.base, **options)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, sinkhorn_iters={self.sinkhorn_iters}, convention={self.convention!r}"
+        sinkhorn = f"sinkhorn_iters={self.sinkhorn_iters}, convention={self.convention!r}"
+        return f"{super().extra_repr()}, {sinkhorn if self.matrix else 'matrix=False'}"
+
+
+def _checked_after(after: _After) -> _After:
+    if not isinstance(after, (tuple, list)) or len(after) != 3:
+        raise TypeError(f"after must be the three tensors (output, post, comb), got {type(after).__name__}")
+    return after
+
+
+class HyperConnection(_Connection):
+    """The hyper-connection of one sublayer: `hc_pre` and `hc_post_pre` with their parameters.
+
+    y, post, comb = attn_hc(x)
+    x, y, post, comb = ffn_hc(x, after=(attention(y), post, comb))
+    x = mhc_res_ops.hc_post(mlp(y), x, post, comb)
+
+    With `matrix=False` the streams are not mixed, and `comb` is None.
+    """
+
+    def forward(
+        self, x: Tensor, *, after: _After | None = None, norm_weight: Tensor | None = None, norm_eps: float = 1e-6
+    ) -> tuple[Any, ...]:
+        """Collapse the streams `x` [..., hc_mult, hidden_size] into the sublayer's input. Returns (y, post, comb).
+
+        `after` is the previous sublayer's (output, post, comb). They are applied to `x` first, and the result is
+        (new x, y, post, comb). With `norm_weight` [hidden_size], `y` is RMS-normalised and multiplied by it.
+        """
+        self._check(x)
+        options = self._options(norm_weight, norm_eps)
+        if after is None:
+            return hc_pre(x, self.fn, self.scale, self.base, **options)
+        f, post, comb = _checked_after(after)
+        return hc_post_pre(f, x, post, comb, self.fn, self.scale, self.base, **options)
+
+
+class ShiftedHyperConnection(_Connection):
+    """`HyperConnection` for the shifted layer: `hc_shifted_pre` and `hc_shifted_post_pre` with their parameters.
+
+    y, pre, post, comb = attn_hc(x, pre)
+    x, y, pre, post, comb = ffn_hc(x, pre, after=(attention(y), post, comb))
+    out = mhc_res_ops.hc_collapse(mhc_res_ops.hc_post(mlp(y), x, post, comb), pre)
+    """
+
+    def __init__(self, hidden_size: int, hc_mult: int = 4, **options: Any) -> None:
+        """The `options` are those of `HyperConnection`, but for `matrix`."""
+        super().__init__(hidden_size, hc_mult, **options, matrix=True)
+
+    def forward(
+        self,
+        x: Tensor,
+        pre: Tensor,
+        *,
+        after: _After | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float = 1e-6,
+    ) -> tuple[Tensor, ...]:
+        """As `HyperConnection`, but it collapses with the previous sublayer's `pre`, and returns its own after `y`."""
+        self._check(x)
+        options = self._options(norm_weight, norm_eps)
+        if after is None:
+            return hc_shifted_pre(x, pre, self.fn, self.scale, self.base, **options)
+        f, post, comb = _checked_after(after)
+        return hc_shifted_post_pre(f, x, pre, post, comb, self.fn, self.scale, self.base, **options)
 
 
 class HyperHead(_Streams):

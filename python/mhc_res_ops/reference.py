@@ -64,6 +64,38 @@ def _mixes(x: Tensor, fn: Tensor, rms_eps: float, rms_eps_outside: bool) -> Tens
     return projection * _rms_factor(flat, rms_eps)
 
 
+def _gates(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    rms_eps: float = 1e-6,
+    convention: str = "deepseek",
+    post_scale: float = 2.0,
+    post_eps: float = 0.0,
+    rms_eps_outside: bool = False,
+) -> tuple[Tensor, Tensor, Any]:
+    """pre, post and comb from the streams. comb is None if `fn` has rows for the two gates alone."""
+    n, mixes, comb = x.shape[-2], _mixes(x, fn, rms_eps, rms_eps_outside), None
+    if len(fn) == 2 * n:
+        logits = mixes * scale.to(mixes.dtype).repeat_interleave(n) + base.to(mixes.dtype)
+        pre, post = logits[..., :n].sigmoid() + eps, 2 * logits[..., n:].sigmoid()
+    else:
+        pre, post, comb = hc_split_sinkhorn(mixes, scale, base, n, sinkhorn_iters, eps, convention=convention)
+    return pre, post * (post_scale / 2) + post_eps, comb
+
+
+def hc_collapse(x: Tensor, pre: Tensor, *, norm_weight: Tensor | None = None, norm_eps: float = 1e-6) -> Tensor:
+    """y = sum_i pre[i] * x[i], then an RMSNorm if it has a weight."""
+    wide = _wide(x)
+    y = (pre.to(wide.dtype)[..., None] * wide).sum(-2)
+    if norm_weight is not None:
+        y = y * _rms_factor(y, norm_eps) * norm_weight.to(y.dtype)
+    return y.to(x.dtype).contiguous()
+
+
 def hc_pre(
     x: Tensor,
     fn: Tensor,
@@ -79,33 +111,68 @@ def hc_pre(
     post_scale: float = 2.0,
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Collapse the streams [..., n, D] into a sublayer's input, and give the weights for `hc_post`."""
+    wide, options = _wide(x), (sinkhorn_iters, eps, rms_eps, convention, post_scale, post_eps, rms_eps_outside)
+    pre, post, comb = _gates(wide, fn, scale, base, *options)
+    return hc_collapse(wide, pre, norm_weight=norm_weight, norm_eps=norm_eps).to(x.dtype), post, comb
+
+
+def hc_shifted_pre(
+    x: Tensor,
+    pre: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Collapse the streams with the previous sublayer's `pre`, and give all three weights that they lead to."""
     wide = _wide(x)
-    mixes = _mixes(wide, fn, rms_eps, rms_eps_outside)
-    pre, post, comb = hc_split_sinkhorn(mixes, scale, base, x.shape[-2], sinkhorn_iters, eps, convention=convention)
-    y = (pre[..., None] * wide).sum(-2)
-    if norm_weight is not None:
-        y = y * _rms_factor(y, norm_eps) * norm_weight.to(y.dtype)
-    return y.to(x.dtype).contiguous(), post * (post_scale / 2) + post_eps, comb
+    y = hc_collapse(wide, pre, norm_weight=norm_weight, norm_eps=norm_eps)
+    return y.to(x.dtype), *_gates(wide, fn, scale, base, **options)
 
 
-def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    """x'[j] = post[j] * f + sum_i comb[i, j] * x[i]."""
+def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
+    """x'[j] = post[j] * f + sum_i comb[i, j] * x[i]. A `comb` of None is the identity."""
     wide = _wide(x)
     with torch.autocast(x.device.type, enabled=False):
-        mixed = comb.to(wide.dtype).mT @ wide
+        mixed = wide if comb is None else comb.to(wide.dtype).mT @ wide
     return (post.to(wide.dtype)[..., None] * f.to(wide.dtype)[..., None, :] + mixed).to(x.dtype).contiguous()
 
 
-def hc_post_pre(
-    f: Tensor, x: Tensor, post: Tensor, comb: Tensor, fn: Tensor, scale: Tensor, base: Tensor, **options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`hc_post`, then the next sublayer's `hc_pre` on the rounded streams."""
+def _rounded_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> tuple[Tensor, Tensor]:
+    """x', and the same values in the wide dtype, whose gradient is not rounded."""
     wide = hc_post(f, _wide(x), post, comb)
-    rounded = wide + (wide.to(x.dtype) - wide).detach()  # its gradient is not rounded
+    return wide.to(x.dtype), wide + (wide.to(x.dtype) - wide).detach()
+
+
+def hc_post_pre(
+    f: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, fn: Tensor, scale: Tensor, base: Tensor, **options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """`hc_post`, then the next sublayer's `hc_pre` on the rounded streams."""
+    out, rounded = _rounded_post(f, x, post, comb)
     y, post, comb = hc_pre(rounded, fn, scale, base, **options)
-    return wide.to(x.dtype), y.to(x.dtype), post, comb
+    return out, y.to(x.dtype), post, comb
+
+
+def hc_shifted_post_pre(
+    f: Tensor,
+    x: Tensor,
+    pre: Tensor,
+    post: Tensor,
+    comb: Tensor | None,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`hc_post`, then the next sublayer's `hc_shifted_pre` on the rounded streams."""
+    out, rounded = _rounded_post(f, x, post, comb)
+    y, pre, post, comb = hc_shifted_pre(rounded, pre, fn, scale, base, **options)
+    return out, y.to(x.dtype), pre, post, comb
 
 
 def hc_head(
@@ -122,7 +189,7 @@ def hc_head(
     wide = _wide(x)
     mixes = _mixes(wide, fn, rms_eps, rms_eps_outside)
     pre = (mixes * scale.to(wide.dtype) + base.to(wide.dtype)).sigmoid() + eps
-    return (pre[..., None] * wide).sum(-2).to(x.dtype).contiguous()
+    return hc_collapse(wide, pre).to(x.dtype)
 
 
 def sinkhorn(log_alpha: Tensor, iters: int = 20) -> Tensor:

@@ -18,18 +18,10 @@ import mhc_res_ops
 from mhc_res_ops.cli.compare import as_tuple, gradients, placed, random_grads, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.nn import HyperConnection, HyperHead
+from support import FEW_ITERATIONS, PER_TOKEN
 from tiny_models import VOCABULARY, deepseek_v4, shaken
 
 CASES = []
-# The arguments of each op that have an item per token, and the dim of the tokens.
-TOKENS = {
-    "mhc_res": ([0], 1),
-    "hash_topk": ([0, 1], 0),
-    "hc_post": ([0, 1, 2, 3], 0),
-    "hc_post_pre": ([0, 1, 2, 3], 0),
-}
-FEW_ITERATIONS = {name: {"sinkhorn_iters": 2} for name in ("hc_split_sinkhorn", "hc_pre", "hc_post_pre")}
-FEW_ITERATIONS["sinkhorn"] = {"iters": 2}
 
 
 def case(function):
@@ -48,7 +40,7 @@ def spread(x, *placements, on=None):
 
 
 def by_tokens(name, arguments):
-    which, dim = TOKENS.get(name, ([0], 0))
+    which, dim = range(PER_TOKEN.get(name, 1)), 1 if name == "mhc_res" else 0
     return [
         (spread(x, Shard(dim)) if index in which else spread(x)) if isinstance(x, torch.Tensor) else x
         for index, x in enumerate(arguments)

@@ -16,16 +16,12 @@ import mhc_res_ops
 from mhc_res_ops.cli.compare import as_tuple, gradients, is_floating, random_grads, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.kernels.runtime import Launch
-from support import DEVICE, assert_same_bits, forward_backward, on_device
+from support import DEVICE, FEW_ITERATIONS, PER_TOKEN, assert_same_bits, forward_backward, on_device
 
-# Small sizes and few iterations, for Triton's interpreter.
+# Small sizes, for Triton's interpreter.
 LAYER = {"n": 2, "width": 3}
 SIZES = {"mhc_res": {"batch": 1, **LAYER}, "hc_split_sinkhorn": {"n": 2, "std": 1.0}, "sinkhorn": {"std": 1.0}}
-SIZES |= {"hash_topk": {"experts": 5, "k": 3}} | dict.fromkeys(["hc_pre", "hc_post", "hc_post_pre", "hc_head"], LAYER)
-OPTIONS = {name: {"sinkhorn_iters": 2} for name in ("hc_split_sinkhorn", "hc_pre", "hc_post_pre")}
-OPTIONS["sinkhorn"] = {"iters": 2}
-# How many leading arguments have an item for each token, where that is not one.
-PER_TOKEN = {"hash_topk": 2, "hc_post": 4, "hc_post_pre": 4}
+SIZES = {name: LAYER for name in ENTRIES if name.startswith("hc_")} | SIZES | {"hash_topk": {"experts": 5, "k": 3}}
 
 
 class Case(torch.nn.Module):
@@ -43,7 +39,7 @@ class Case(torch.nn.Module):
         return tuple(x.to(DEVICE) for x in arguments if isinstance(x, torch.Tensor))
 
     def through(self, function, *tensors):
-        outputs = as_tuple(function(*tensors, *self.options, **OPTIONS.get(self.entry.name, {})))
+        outputs = as_tuple(function(*tensors, *self.options, **FEW_ITERATIONS.get(self.entry.name, {})))
         return torch.cat([y.flatten() for y in outputs if y.is_floating_point()])
 
     def forward(self, *tensors):

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mhc_res_ops import reference
 from mhc_res_ops.cli.compare import as_tuple, is_floating, placed
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.ops.layer import hc_pre_through
+from mhc_res_ops.ops.shifted import hc_shifted_pre_through
 
-THROUGH = "hc_pre_through"  # what a patched model calls in the place of hc_pre
+# What a patched model calls in the place of hc_pre and hc_shifted_pre.
+THROUGH, SHIFTED_THROUGH = "hc_pre_through", "hc_shifted_pre_through"
+_THROUGH = {THROUGH: hc_pre_through, SHIFTED_THROUGH: hc_shifted_pre_through}
 _THROUGH_OPTIONS = {"sinkhorn_iters": 20, "eps": 1e-6, "rms_eps": 1e-6, "norm_eps": 1e-6}
 
 
@@ -35,23 +37,23 @@ class Call:
     norm: bool = False
     narrow: bool = False  # whether the parameters have `dtype` too, and integers their other width
     sliced: bool = False  # whether the first argument is a view with a gap after each row
-    shifted: bool = False  # whether it is contiguous, but starts at an odd address
+    unaligned: bool = False  # whether it is contiguous, but starts at an odd address
     used: tuple[int, ...] | None = None  # the outputs that get a gradient; None for all
 
     def __str__(self):
-        flags = [name for name in ("norm", "narrow", "sliced", "shifted") if getattr(self, name)]
+        flags = [name for name in ("norm", "narrow", "sliced", "unaligned") if getattr(self, name)]
         settings = self.sizes | self.options | ({} if self.used is None else {"used": self.used})
         words = [self.op, str(self.tokens), str(self.dtype).removeprefix("torch."), *flags]
         return " ".join([*words, *(f"{name}={value}" for name, value in settings.items())])
 
     @property
     def entry(self):
-        return ENTRIES["hc_pre" if self.op == THROUGH else self.op]
+        return ENTRIES[self.op.removesuffix("_through")]
 
     @property
     def values(self):
         """Roughly how many the inputs hold."""
-        return self.tokens * math.prod(self.sizes.values())
+        return self.tokens * math.prod(filter(None, self.sizes.values()))
 
     def sample(self):
         """Random arguments on the default device. A norm's weight comes last."""
@@ -69,7 +71,7 @@ class Call:
         first, *rest = arguments
         if self.sliced:
             view = first.new_empty(*first.shape[:-1], first.shape[-1] + 3)[..., :-3]
-        elif self.shifted:
+        elif self.unaligned:
             view = first.new_empty(first.numel() + 1)[1:].view(first.shape)
         else:
             return arguments
@@ -83,13 +85,13 @@ class Call:
         return as_tuple(function(*arguments, **self.options))
 
     def ours(self, *arguments):
-        through = functools.partial(hc_pre_through, **_THROUGH_OPTIONS)
-        return self._with_options(through if self.op == THROUGH else self.entry.function, *arguments)
+        if self.op in _THROUGH:
+            return self._with_options(functools.partial(_THROUGH[self.op], **_THROUGH_OPTIONS), *arguments)
+        return self._with_options(self.entry.function, *arguments)
 
     def exact(self, *arguments):
-        if self.op == THROUGH:
-            return arguments[0].clone(), *self._with_options(reference.hc_pre, *arguments)
-        return self._with_options(self.entry.exact(self.dtype), *arguments)
+        outputs = self._with_options(self.entry.exact(self.dtype), *arguments)
+        return (arguments[0].clone(), *outputs) if self.op in _THROUGH else outputs
 
     def differentiated(self, outputs):
         return [y for index, y in enumerate(outputs) if y.requires_grad and (self.used is None or index in self.used)]

@@ -32,7 +32,7 @@ FOLLOW_ON_ASCEND = re.compile(
 )
 # Input values that take about as long to check as a call takes to compile.
 VALUES_PER_COMPILE = 2**19 if ASCEND else 2**22
-SHIFTED_VALUES = 2**18  # smaller calls are also tried at an odd address
+UNALIGNED_VALUES = 2**18  # smaller calls are also tried at an odd address
 
 
 class Depth(enum.IntEnum):
@@ -171,7 +171,7 @@ def _choose(calls, reached, missing):
 def _covers(family):
     large, calls = list(FAMILIES[family].large()), list(FAMILIES[family].grid())
     if not ASCEND:  # NVIDIA's Triton compiles other code for a pointer that is not aligned
-        calls += [dataclasses.replace(call, shifted=True) for call in calls if call.values < SHIFTED_VALUES]
+        calls += [dataclasses.replace(call, unaligned=True) for call in calls if call.values < UNALIGNED_VALUES]
     reached, by_large = _features(calls), _union(_features(large))
     covers = {depth: _choose(calls, reached, _up_to(depth)) for depth in Depth if depth < Depth.PAIRS}
     return covers | {Depth.LAYOUTS: large + _choose(calls, reached, ~by_large)}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from mhc_res_ops.backends import installed_triton
-from plans.call import THROUGH, Call
+from plans.call import SHIFTED_THROUGH, THROUGH, Call
 
 BF16, F16, F32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
 ASCEND = installed_triton() == "npu"
@@ -41,6 +41,26 @@ def _tokens(random, *sizes):
 _PRE_OPS = ["hc_pre", "hc_post_pre", THROUGH]
 _LAYER_OPS = [*((op, norm) for op in _PRE_OPS for norm in (False, True)), ("hc_head", False), ("hc_post", False)]
 _DECODE_AND_PREFILL = (19, 131)
+_NO_MATRIX = {"matrix": False}
+# The shifted layer and the one without a matrix take the tiles of the ops above. Each is (op, norm, more sizes).
+_VARIANTS = [
+    *itertools.product(["hc_shifted_pre", "hc_shifted_post_pre"], (False, True), [{}]),
+    *itertools.product(["hc_pre", "hc_post_pre"], (False, True), [_NO_MATRIX]),
+    ("hc_post", False, _NO_MATRIX),
+]
+_COLLAPSES = [("hc_collapse", norm, {}) for norm in (False, True)]
+
+
+def _rare_inputs_of_variants():
+    sizes = {"n": 4, "width": 296}
+    for op, norm, more in *_VARIANTS, *_COLLAPSES:
+        yield from (Call(op, 19, dtype, sizes | more, norm=norm, narrow=True) for dtype in (BF16, F16))
+        yield Call(op, 19, BF16, sizes | more, norm=norm, sliced=True)
+        yield Call(op, 1, BF16, sizes | more, norm=norm)
+    yield from (
+        Call(op, 19, BF16, sizes | more, norm=True) for op, more in [(SHIFTED_THROUGH, {}), (THROUGH, _NO_MATRIX)]
+    )
+    yield from (Call("hc_shifted_pre", 19, BF16, sizes, used=used) for used in [(0,), (1,), (0, 1), (0, 2, 3)])
 
 
 def _ascend_layer_grid():
@@ -49,6 +69,8 @@ def _ascend_layer_grid():
         sizes, dtype = {"n": n, "width": 296}, DTYPES[n % 3]
         for tokens, (op, norm) in itertools.product(_DECODE_AND_PREFILL, _LAYER_OPS):
             yield Call(op, tokens, dtype, sizes, norm=norm)
+        for op, norm, more in *_VARIANTS, *_COLLAPSES:
+            yield Call(op, 131, dtype, sizes | more, norm=norm)
         yield Call("hc_pre", 19, dtype, sizes, MINDSPEED)
         yield from (Call("hc_post_pre", 131, each, sizes) for each in DTYPES)
     for (op, norm), tokens in itertools.product(_LAYER_OPS, [1, 19, 771]):
@@ -59,7 +81,9 @@ def _ascend_layer_grid():
     yield from (Call("hc_post_pre", 19, F32, {"n": 4, "width": width}, norm=True) for width in (1, 1024))
     yield from (Call("hc_pre", 19, BF16, {"n": 4, "width": 296}, used=used) for used in [(0,), (0, 1), (0, 2), (1, 2)])
     yield from (Call(op, 3, BF16, {"n": 4, "width": 6144}) for op in ("hc_pre", "hc_post"))
-    yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post"))
+    yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post", "hc_collapse"))
+    yield from _rare_inputs_of_variants()
+    yield from (Call("hc_collapse", 771, F32, {"n": 4, "width": width}, norm=True) for width in (296, 1024))
 
 
 def _layer_grid():
@@ -72,6 +96,12 @@ def _layer_grid():
             yield Call(op, count, dtype, {"n": 4, "width": width}, norm=norm)
         yield Call(op, tokens, dtype, {"n": 4, "width": 296}, norm=norm, narrow=True)
         yield Call(op, tokens, dtype, {"n": 4, "width": 296}, norm=norm, sliced=True)
+    for (op, norm, more), n, dtype, tokens in itertools.product(_VARIANTS, STREAMS, DTYPES, _DECODE_AND_PREFILL):
+        for width in widths if (n, dtype) == (4, BF16) else widths[:4]:
+            yield Call(op, tokens, dtype, {"n": n, "width": width} | more, norm=norm)
+    for norm, n, dtype, width in itertools.product((False, True), STREAMS, DTYPES, [1, *widths, 1024]):
+        yield Call("hc_collapse", 19, dtype, {"n": n, "width": width}, norm=norm)
+    yield from _rare_inputs_of_variants()
     yield Call("hc_head", 1, F32, {"n": 1, "width": 1})
     yield from (Call("hc_post_pre", tokens, F32, {"n": 6, "width": width}) for tokens, width in [(1, 8), (19, 1)])
     for op, n, dtype, tokens in itertools.product(_PRE_OPS[:2], STREAMS, DTYPES, _DECODE_AND_PREFILL):
@@ -87,13 +117,19 @@ def _layer_large():
             yield Call(op, 12803, BF16, {"n": 2, "width": 24})
         yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 7168}, norm=True)
         yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 2560}, norm=True)
+        yield Call("hc_shifted_post_pre", 131, BF16, {"n": 4, "width": 5120}, norm=True)
+        yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 6144} | _NO_MATRIX, norm=True)
+        yield Call("hc_collapse", 12803, BF16, {"n": 2, "width": 24}, norm=True)
+        yield Call("hc_collapse", 3, BF16, {"n": 4, "width": 5120}, norm=True)
+        yield Call("hc_collapse", 3, F32, {"n": 8, "width": 20479}, norm=True)
         yield Call("hc_pre", 131, BF16, {"n": 4, "width": 4096})
         yield Call("hc_post", 131, BF16, {"n": 4, "width": 4096})
         # The longest tiles, with masks. A token with a norm is one tile at the first width, and is not at the second.
         for n, dtype, width in [(1, F32, 5119), (8, BF16, 5119), (3, F32, 20479), (8, BF16, 20479)]:
             yield Call("hc_post_pre", 3, dtype, {"n": n, "width": width}, norm=True)
         return
-    for op in "hc_post_pre", "hc_pre", "hc_head":
+    yield Call("hc_post_pre", 20001, BF16, {"n": 4, "width": 1024} | _NO_MATRIX, norm=True)
+    for op in "hc_post_pre", "hc_pre", "hc_head", "hc_shifted_post_pre", "hc_collapse":
         yield Call(op, 20001, BF16, {"n": 4, "width": 1024}, norm=op != "hc_head")
     # Several chunks of tokens, with partial sums in borrowed memory that starts at an odd place.
     yield Call("hc_post", 20000, BF16, {"n": 7, "width": 1023})
@@ -101,8 +137,10 @@ def _layer_large():
 
 
 def _layer_random(random):
-    (op, norm), n, width = random.choice(_LAYER_OPS), random.choice(STREAMS), _between(random, 1, 2**16)
-    return Call(op, _tokens(random, n + 8, width + 64), random.choice(DTYPES), {"n": n, "width": width}, norm=norm)
+    op, norm, more = random.choice([*((op, norm, {}) for op, norm in _LAYER_OPS), *_VARIANTS, *_COLLAPSES])
+    n, width = random.choice(STREAMS), _between(random, 1, 2**16)
+    tokens = _tokens(random, n + 8, width + 64)
+    return Call(op, tokens, random.choice(DTYPES), {"n": n, "width": width} | more, norm=norm)
 
 
 def _split_sinkhorn_grid():
@@ -221,6 +259,15 @@ REAL = [
         Call(op, tokens, BF16, {"n": 4, "width": width}, norm=norm)
         for op, norm in _LAYER_OPS
         for tokens, width in ((8192, 4096), (32, 4096), (80000, 7168))
+    ),
+    *(
+        Call(op, tokens, BF16, {"n": 4, "width": width} | more, norm=True)
+        for op, more, width in [
+            ("hc_shifted_post_pre", {}, 5120),
+            ("hc_post_pre", _NO_MATRIX, 6144),
+            ("hc_post_pre", _NO_MATRIX, 2816),
+        ]
+        for tokens in (8192, 32)
     ),
     Call("hc_split_sinkhorn", 262144, F32, {"n": 4}),
     Call("sinkhorn", 2**22, F32, {"rows": 32, "columns": 32}),

@@ -70,7 +70,7 @@ def bench(entries: Sequence[Entry], device: torch.device) -> None:
     copy = 2 * source.nbytes / wall_time(lambda: torch.empty_like(source).copy_(source), device)
     print(f"device copy: {copy / 1e9:,.0f} GB/s\n")
     print(f"{'':<56}{'forward':-^41} {'with backward':-^23}")
-    print(f"{'op':<19}{'backend':<11}{'first input':<26}{'us':>11}{'GB/s':>9}{'of copy':>9}{'vs PyTorch':>12}", end="")
+    print(f"{'op':<21}{'backend':<11}{'first input':<26}{'us':>11}{'GB/s':>9}{'of copy':>9}{'vs PyTorch':>12}", end="")
     print(f"{'us':>12}{'vs PyTorch':>12}")
     for entry in entries:
         arguments = _timed_sample(entry, entry.timed["tokens"] // shrink, device)
@@ -80,14 +80,14 @@ def bench(entries: Sequence[Entry], device: torch.device) -> None:
         plain_forward, plain_both = _times(entry.reference, arguments, device)
         first = f"{'x'.join(map(str, arguments[0].shape))} {str(arguments[0].dtype).removeprefix('torch.')}"
         print(
-            f"{entry.name:<19}{entry.backend(device):<11}{first:<26}{forward * 1e6:>11,.1f}"
+            f"{entry.name:<21}{entry.backend(device):<11}{first:<26}{forward * 1e6:>11,.1f}"
             f"{moved / forward / 1e9:>9,.0f}{moved / forward / copy:>9.0%}{plain_forward / forward:>11.1f}x"
             f"{both * 1e6:>12,.1f}{plain_both / both:>11.1f}x"
         )
     # These come last, since an op that fails on the device spoils all later work of the process.
     if device.type == "npu" and (shared := [entry for entry in entries if entry.name in vendor.OPS]):
         print(f"\n{'':<28}{'forward, us':-^21} {'with backward, us':-^21}")
-        print(f"{'op':<19}{'tokens':>8}{2 * '       ours  torch_npu'}{'difference':>12}")
+        print(f"{'op':<21}{'tokens':>8}{2 * '       ours  torch_npu'}{'difference':>12}")
         for entry in shared:
             for tokens in entry.timed["tokens"], DECODE_TOKENS:
-                print(f"{entry.name:<19}{tokens:>8,}{_beside_vendor(entry, tokens, device)}")
+                print(f"{entry.name:<21}{tokens:>8,}{_beside_vendor(entry, tokens, device)}")

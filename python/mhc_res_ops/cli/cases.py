@@ -38,8 +38,8 @@ class Case:
     def on_copies(self, op: Function) -> Function:
         """The same function as `bound`, found as the mean over the copies."""
 
-        def copied(x: Tensor) -> Tensor:
-            return torch.cat([x.float()] * self.copies).to(x.dtype) if len(x) == self.tokens else x
+        def copied(x: Tensor | None) -> Tensor | None:
+            return torch.cat([x.float()] * self.copies).to(x.dtype) if x is not None and len(x) == self.tokens else x
 
         def mean(*arguments: Tensor) -> list[Tensor]:
             outputs = as_tuple(self.bound(op)(*map(copied, arguments)))
@@ -60,13 +60,14 @@ _STREAMS = [
     Case("8 streams", _PRIME, _BF16, {"n": 8, "width": 5120}, copies=32),
 ]
 _MINDSPEED = Case("mindspeed", 37, _F32, options={"convention": "mindspeed"})
-_PRE = [
-    *_STREAMS,
-    _MINDSPEED,
+_NORMS = [
     Case("norm, decode", 3, _BF16, {"width": 7168}, norm=True),
     Case("norm", _PRIME, _F32, {"width": 2560}, norm=True, copies=4),
     Case("norm, 3 streams, odd width", _PRIME, _F32, {"n": 3, "width": 1001}, norm=True, copies=4),
 ]
+_NO_MATRIX = Case("no matrix", _PRIME, _BF16, {"width": 2816, "matrix": False}, copies=4)
+_PRE = [*_STREAMS, _MINDSPEED, *_NORMS, _NO_MATRIX]
+_SHIFTED = _NORMS[:2]  # its schedules are those of the ops above
 _MATRICES = [
     Case("wide", 701, _F32, {"rows": 12, "columns": 29, "spaced": True}),
     Case("square", 3, _F32, {"rows": 16, "columns": 16, "spaced": True}),
@@ -88,9 +89,12 @@ SCHEDULES = {
         Case("8 streams", 301, _F32, {"n": 8}),
     ],
     "hc_pre": _PRE,
-    "hc_post": _STREAMS,
+    "hc_post": [*_STREAMS, _NO_MATRIX],
     "hc_post_pre": _PRE,
     "hc_head": _STREAMS,
+    "hc_collapse": _NORMS,
+    "hc_shifted_pre": _SHIFTED,
+    "hc_shifted_post_pre": _SHIFTED,
     "sinkhorn": [
         Case("a lane each", 20011, _F32, {"rows": 4, "columns": 4}),
         Case("several to a tile", 301, _F32, {"rows": 9, "columns": 12}),

@@ -60,7 +60,7 @@ def _in_a_line(error: Exception) -> str:
 def check(entries: Sequence[Entry], device: torch.device) -> bool:
     """Print each op's relative errors and a summary, and return whether all are within tolerance."""
     machine = describe(device)
-    print(f"{machine}\n\n{'op':<19}{'backend':<11}{'case':<19}{'values':>11}{'gradients':>11}")
+    print(f"{machine}\n\n{'op':<21}{'backend':<11}{'case':<19}{'values':>11}{'gradients':>11}")
     passes = 0
     failures: dict[str, list[str]] = defaultdict(list)  # what went wrong -> where
     worker = _new_worker()
@@ -68,12 +68,12 @@ def check(entries: Sequence[Entry], device: torch.device) -> bool:
         try:
             served_by = entry.backend(device)
         except (RuntimeError, ValueError, ImportError) as error:
-            print(f"{entry.name:<19}{'none':<54}FAILED")
+            print(f"{entry.name:<21}{'none':<54}FAILED")
             failures[str(error)].append(entry.name)
             continue
         for case in None, *entry.cases:
             name = case.name if case else "known answer"
-            print(f"{entry.name:<19}{served_by:<11}{name:<19}", end="", flush=True)  # shows where a kernel hangs
+            print(f"{entry.name:<21}{served_by:<11}{name:<19}", end="", flush=True)  # shows where a kernel hangs
             try:
                 worst, passed = worker.submit(measure, entry.name, case, device, served_by).result()
                 problem = f"wrong results on {served_by}"

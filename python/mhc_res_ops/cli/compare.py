@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 
-def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+def as_tuple(outputs: Tensor | Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """Without the None that a layer with no matrix gives for comb."""
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(y for y in outputs if y is not None)
 
 
 def is_floating(value: Any) -> bool:

@@ -107,21 +107,38 @@ def _layer_weights(n: int, width: int, mixes: int, scales: int) -> Arguments:
     return torch.randn(mixes, n * width) / (n * width) ** 0.5, 1 + torch.rand(scales), torch.randn(mixes)
 
 
-def _pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
-    return torch.randn(tokens, n, width).to(dtype), *_layer_weights(n, width, (2 + n) * n, 3)
+def _gate_weights(n: int, width: int, matrix: bool) -> Arguments:
+    return _layer_weights(n, width, (2 + n) * n, 3) if matrix else _layer_weights(n, width, 2 * n, 2)
+
+
+def _pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100, matrix: bool = True) -> Arguments:
+    return torch.randn(tokens, n, width).to(dtype), *_gate_weights(n, width, matrix)
 
 
 def _head_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
     return torch.randn(tokens, n, width).to(dtype), *_layer_weights(n, width, n, 1)
 
 
-def _post_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+def _post_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100, matrix: bool = True) -> Arguments:
     f, x = torch.randn(tokens, width).to(dtype), torch.randn(tokens, n, width).to(dtype)
-    return f, x, 2 * torch.rand(tokens, n), torch.rand(tokens, n, n) * 2 / n
+    return f, x, 2 * torch.rand(tokens, n), torch.rand(tokens, n, n) * 2 / n if matrix else None
 
 
-def _post_pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
-    return *_post_sample(tokens, dtype, n, width), *_layer_weights(n, width, (2 + n) * n, 3)
+def _post_pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100, matrix: bool = True) -> Arguments:
+    return *_post_sample(tokens, dtype, n, width, matrix), *_gate_weights(n, width, matrix)
+
+
+def _collapse_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    return torch.randn(tokens, n, width).to(dtype), 0.1 + torch.rand(tokens, n)
+
+
+def _shifted_pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    return *_collapse_sample(tokens, dtype, n, width), *_gate_weights(n, width, matrix=True)
+
+
+def _shifted_post_pre_sample(tokens: int, dtype: torch.dtype, n: int = 4, width: int = 100) -> Arguments:
+    f, x, *rest = _post_pre_sample(tokens, dtype, n, width)
+    return f, x, 0.1 + torch.rand(tokens, n), *rest
 
 
 def _counting_streams() -> Tensor:
@@ -146,10 +163,27 @@ def _post_pre_known() -> tuple[Arguments, int, Tensor]:
     return (f, x.roll(-1, 1), post, comb, *weights), 1, y
 
 
-def _post_pre_rounding(dtype: torch.dtype) -> Callable[..., Any]:
-    def post_pre(*arguments: Tensor, **options: Any) -> tuple[Tensor, ...]:
-        x = mhc_res_ops.reference.hc_post(*arguments[:4])
-        return x, *mhc_res_ops.reference.hc_pre(x + (x.to(dtype) - x).detach(), *arguments[4:], **options)
+def _collapse_known() -> tuple[Arguments, int, Tensor]:
+    return (_counting_streams(), torch.tensor([1.0, 0, 0, 2]).repeat(3, 1)), 0, torch.full((3, 5), 9.0)
+
+
+def _shifted_pre_known() -> tuple[Arguments, int, Tensor]:
+    """The gates that the streams give would make y 5.25."""
+    (x, pre), _, y = _collapse_known()
+    return (x, pre, *_pre_known()[0][1:]), 0, y
+
+
+def _shifted_post_pre_known() -> tuple[Arguments, int, Tensor]:
+    (f, x, *rest), ((_, pre), _, y) = _post_pre_known()[0], _collapse_known()
+    return (f, x, pre, *rest), 1, y
+
+
+def _post_pre_rounding(dtype: torch.dtype, pre_op: str = "hc_pre") -> Callable[..., Any]:
+    def post_pre(f: Tensor, x: Tensor, *arguments: Tensor, **options: Any) -> tuple[Tensor, ...]:
+        *given_pre, post, comb, fn, scale, base = arguments
+        x = mhc_res_ops.reference.hc_post(f, x, post, comb)
+        rounded = x + (x.to(dtype) - x).detach()
+        return x, *getattr(mhc_res_ops.reference, pre_op)(rounded, *given_pre, fn, scale, base, **options)
 
     return post_pre
 
@@ -196,6 +230,15 @@ ENTRIES = {
         Entry("hc_post", _post_sample, _post_known, **_LAYER),
         Entry("hc_post_pre", _post_pre_sample, _post_pre_known, **_LAYER, rounding_reference=_post_pre_rounding),
         Entry("hc_head", _head_sample, lambda: _pre_known(4, 1), **_LAYER),
+        Entry("hc_collapse", _collapse_sample, _collapse_known, **_LAYER),
+        Entry("hc_shifted_pre", _shifted_pre_sample, _shifted_pre_known, **_LAYER),
+        Entry(
+            "hc_shifted_post_pre",
+            _shifted_post_pre_sample,
+            _shifted_post_pre_known,
+            **_LAYER,
+            rounding_reference=lambda dtype: _post_pre_rounding(dtype, "hc_shifted_pre"),
+        ),
         Entry(
             "sinkhorn",
             _sinkhorn_sample,

@@ -22,7 +22,7 @@ class HcPre(Patched, stock.HcPre):
     def check(self) -> None:
         check_connection(self.hc_fn, self.hc_mult, self.sinkhorn.sinkhorn_iters, self.sinkhorn.eps)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor) -> tuple[Any, ...]:
         iters, eps = self.sinkhorn.sinkhorn_iters, self.sinkhorn.eps
         return hc_pre(x, self.hc_fn, self.hc_scale, self.hc_base, sinkhorn_iters=iters, eps=eps, rms_eps=self.norm_eps)
 

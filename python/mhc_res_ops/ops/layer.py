@@ -2,14 +2,11 @@
 
 from torch import Tensor
 
-from ..backends import takes_reference
 from ..override import requested
 from . import layer_definitions as registered
 from . import require
-from .library import is_plain_eager
-from .split_sinkhorn import MAX_STREAMS, SCALES, check_sinkhorn
-
-MAX_WIDTH = 2**20
+from .layer_checks import HEAD, check_post, check_streams, check_weights, checked_options
+from .library import passes_through
 
 
 def hc_pre(
@@ -27,7 +24,7 @@ def hc_pre(
     post_scale: float = 2.0,
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Collapse the streams `x` [..., n, D] into a sublayer's input `y` [..., D]. Returns (y, post, comb).
 
     `fn` [(2+n)*n, n*D] projects each token's RMS-normalised streams to its mixes, which `hc_split_sinkhorn` turns
@@ -36,13 +33,15 @@ def hc_pre(
 
     `post` is `post_scale` times a sigmoid, plus `post_eps`. With `rms_eps_outside`, the streams are divided by
     rms + `rms_eps`, and not by sqrt(rms^2 + `rms_eps`).
+
+    With `fn` [2n, n*D], `scale` [2] and `base` [2n], the layer has no matrix: no Sinkhorn runs, and `comb` is None.
     """
-    _check_weights(x, _check_streams(x), fn, scale, base, norm_weight)
-    options = _checked_options(
-        sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
+    matrix = check_weights(x, check_streams(x), fn, scale, base, norm_weight)
+    options = checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, convention, requested(), post_scale, post_eps, rms_eps_outside
     )
     y, post, comb, _ = registered.pre(x, fn, scale, base, norm_weight, *options)
-    return y, post, comb
+    return y, post, comb if matrix else None
 
 
 def hc_pre_through(
@@ -59,30 +58,30 @@ def hc_pre_through(
     post_scale: float = 2.0,
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """(x, *hc_pre(x, ...)), for patched models.
 
     The kernels add the gradient of that x to their own as they write it, which saves autograd a pass over the streams.
     A registered op cannot return its input, so traced calls leave the sum to autograd.
     """
-    _check_weights(x, _check_streams(x), fn, scale, base, norm_weight)
-    options = _checked_options(
-        sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek", post_scale, post_eps, rms_eps_outside
+    matrix = check_weights(x, check_streams(x), fn, scale, base, norm_weight)
+    backend = requested()
+    options = checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, "deepseek", backend, post_scale, post_eps, rms_eps_outside
     )
-    if (
-        x.requires_grad
-        and is_plain_eager((x, fn, scale, base, norm_weight))
-        and not takes_reference(requested(), x.device)
-    ):
+    if passes_through((x, fn, scale, base, norm_weight), backend):
         x, y, post, comb, _ = registered.pre_through(x, fn, scale, base, norm_weight, *options)
     else:
         y, post, comb, _ = registered.pre(x, fn, scale, base, norm_weight, *options)
-    return x, y, post, comb
+    return x, y, post, comb if matrix else None
 
 
-def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    """Mix the streams and add a sublayer's output `f` [..., D]: x'[j] = post[j] * f + sum_i comb[i, j] * x[i]."""
-    _check_post(f, x, post, comb)
+def hc_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
+    """Mix the streams and add a sublayer's output `f` [..., D]: x'[j] = post[j] * f + sum_i comb[i, j] * x[i].
+
+    A `comb` of None is the identity.
+    """
+    check_post(f, x, post, comb)
     return registered.post(f, x, post, comb, requested())
 
 
@@ -90,7 +89,7 @@ def hc_post_pre(
     f: Tensor,
     x: Tensor,
     post: Tensor,
-    comb: Tensor,
+    comb: Tensor | None,
     fn: Tensor,
     scale: Tensor,
     base: Tensor,
@@ -104,14 +103,14 @@ def hc_post_pre(
     post_scale: float = 2.0,
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """`hc_post`, then the next sublayer's `hc_pre` on its rounded result. Returns (x', y, post', comb')."""
-    _check_weights(x, _check_post(f, x, post, comb), fn, scale, base, norm_weight)
-    options = _checked_options(
-        sinkhorn_iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside
+    matrix = check_weights(x, check_post(f, x, post, comb), fn, scale, base, norm_weight)
+    options = checked_options(
+        sinkhorn_iters, eps, rms_eps, norm_eps, convention, requested(), post_scale, post_eps, rms_eps_outside
     )
     x, y, post, comb, _ = registered.post_pre(f, x, post, comb, fn, scale, base, norm_weight, *options)
-    return x, y, post, comb
+    return x, y, post, comb if matrix else None
 
 
 def hc_head(
@@ -125,65 +124,8 @@ def hc_head(
     rms_eps_outside: bool = False,
 ) -> Tensor:
     """The last collapse: `hc_pre` with the gate `pre` alone. `fn` is [n, n*D], `scale` [1], `base` [n]."""
-    _check_weights(x, _check_streams(x), fn, scale, base, None, head=True)
+    check_weights(x, check_streams(x), fn, scale, base, None, HEAD)
     require.flag("rms_eps_outside", rms_eps_outside)
     eps, rms_eps = require.numbers(("eps", "rms_eps"), (eps, rms_eps))
     y, _ = registered.head(x, fn, scale, base, eps, rms_eps, requested(), rms_eps_outside)
     return y
-
-
-def _check_streams(x: Tensor) -> tuple[int, int]:
-    """Returns n and D."""
-    require.tensor("x", x)
-    shape = x.shape
-    n, width = (shape[-2], shape[-1]) if len(shape) > 1 else (0, 0)
-    if not (0 < n <= MAX_STREAMS and 0 < width <= MAX_WIDTH):
-        raise require.wrong_shape("x", x, f"[..., n, D] with n from 1 to {MAX_STREAMS} and D from 1 to 2**20")
-    return n, width
-
-
-def _check_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> tuple[int, int]:
-    n, width = _check_streams(x)
-    (*batch, _, _), device = x.shape, x.device
-    require.shaped("f", f, (*batch, width), device)
-    require.shaped("post", post, (*batch, n), device)
-    require.shaped("comb", comb, (*batch, n, n), device)
-    return n, width
-
-
-def _check_weights(
-    x: Tensor,
-    sizes: tuple[int, int],
-    fn: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    norm_weight: Tensor | None,
-    head: bool = False,
-) -> None:
-    """`sizes` are n and D. The head has the mixes and the scale of `pre` alone."""
-    (n, width), device = sizes, x.device
-    mixes = n if head else (2 + n) * n
-    require.shaped("fn", fn, (mixes, n * width), device)
-    require.shaped("scale", scale, (1 if head else SCALES,), device)
-    require.shaped("base", base, (mixes,), device)
-    if norm_weight is not None:
-        require.shaped("norm_weight", norm_weight, (width,), device)
-
-
-def _checked_options(
-    sinkhorn_iters: int,
-    eps: float,
-    rms_eps: float,
-    norm_eps: float,
-    convention: str,
-    post_scale: float,
-    post_eps: float,
-    rms_eps_outside: bool,
-) -> tuple[int | float | str | None, ...]:
-    """With the backend, in the order of the schemas."""
-    check_sinkhorn(sinkhorn_iters, convention)
-    require.flag("rms_eps_outside", rms_eps_outside)
-    eps, rms_eps, norm_eps, post_scale, post_eps = require.numbers(
-        ("eps", "rms_eps", "norm_eps", "post_scale", "post_eps"), (eps, rms_eps, norm_eps, post_scale, post_eps)
-    )
-    return sinkhorn_iters, eps, rms_eps, norm_eps, convention, requested(), post_scale, post_eps, rms_eps_outside

@@ -1,5 +1,6 @@
 """Registers the ops with torch.library, and picks the way that each call takes."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +42,11 @@ def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
         or in_forward_mode()
         or torch.jit.is_tracing()
     )
+
+
+def passes_through(tensors: Sequence[Any], backend: str | None) -> bool:
+    """Whether a `through_node` can take this call, and would save work."""
+    return tensors[0].requires_grad and is_plain_eager(tensors) and not takes_reference(backend, tensors[0].device)
 
 
 def _needs_node(tensors: Sequence[Tensor | None]) -> bool:
@@ -108,6 +114,15 @@ def on_backend(definition: Definition) -> Function:
         return definition.kernel(*arguments)
 
     return run
+
+
+def through_node(definition: Definition) -> Function:
+    """The op with its first input as a further, first output, whose gradient arrives as `grad_out`.
+
+    A registered op cannot return its input, so this is only a node, for calls that `passes_through` allows.
+    """
+    run, longer = on_backend(definition), dataclasses.replace(definition, outputs=("out", *definition.outputs))
+    return derivatives.eager_node(longer, lambda x, *rest: (x, *run(x, *rest))).apply
 
 
 def register(definition: Definition) -> Function:

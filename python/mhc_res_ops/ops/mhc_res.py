@@ -83,7 +83,7 @@ def _grad_h_in_pytorch(grad_out: Tensor, x: Tensor, n: int) -> Tensor:
     return total
 
 
-def _fake_backward(x: Tensor, h_res: Tensor, with_x: bool, with_h: bool = True, **_: Any) -> tuple[Tensor, Tensor]:
+def _fake_backward(x: Tensor, h_res: Tensor, with_x: bool, with_h: bool, **_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape if with_x else 0), x.new_empty(h_res.shape if with_h else 0, dtype=torch.float32)
 
 

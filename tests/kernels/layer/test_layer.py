@@ -12,6 +12,7 @@ from mhc_res_ops.ops.layer import hc_pre_through
 from support import (
     DEVICE,
     DTYPES,
+    PER_TOKEN,
     assert_accurate,
     assert_same_bits,
     each_dtype,
@@ -22,7 +23,8 @@ from support import (
 
 PRE, POST, POST_PRE, HEAD = (ENTRIES[name] for name in ("hc_pre", "hc_post", "hc_post_pre", "hc_head"))
 TOKENS = 6 if DEVICE.type == "cpu" else 150  # past the decode schedule
-each_op = pytest.mark.parametrize("entry", [PRE, POST, POST_PRE, HEAD], ids=lambda entry: entry.name)
+LAYER = [entry for name, entry in ENTRIES.items() if name.startswith("hc_") and name != "hc_split_sinkhorn"]
+each_op = pytest.mark.parametrize("entry", LAYER, ids=lambda entry: entry.name)
 
 
 def test_reference_follows_the_formulas():
@@ -40,7 +42,7 @@ def test_reference_follows_the_formulas():
 
 @pytest.mark.sizes
 @pytest.mark.parametrize("n", [1, 2, 3, 5, 6, 8])
-@each_op
+@pytest.mark.parametrize("entry", [PRE, POST, POST_PRE, HEAD], ids=lambda entry: entry.name)
 def test_stream_counts(kernels, entry, n):
     assert_accurate(entry, entry.sample(TOKENS, torch.bfloat16 if n % 2 else torch.float32, n, 40))
 
@@ -235,7 +237,7 @@ def test_mixed_dtypes(backend):
 @each_op
 def test_leading_dimensions(backend, entry, batch):
     tokens = torch.Size(batch).numel()
-    per_token = 4 if entry in (POST, POST_PRE) else 1
+    per_token = PER_TOKEN.get(entry.name, 1)
     arguments = entry.sample(tokens, torch.float32)
     assert_accurate(entry, [x.view(*batch, *x.shape[1:]) for x in arguments[:per_token]] + list(arguments[per_token:]))
 
@@ -328,7 +330,7 @@ def test_every_schedule_at_a_real_width(kernels, n, dtype):
 @each_op
 def test_more_than_2_31_elements(kernels, entry):
     need_memory(50)
-    per_token = 4 if entry in (POST, POST_PRE) else 1
+    per_token = PER_TOKEN.get(entry.name, 1)
     with DEVICE:
         whole = on_device(*entry.sample(74900, torch.bfloat16, 4, 7168))
     results = []

@@ -42,10 +42,13 @@ class _Start(NamedTuple):
 
 
 @triton.jit
-def load_parameters(scale: tl.tensor, base: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr) -> Parameters:
-    scales = Mixes(load_scalar(scale), load_scalar(scale + 1), load_scalar(scale + 2))
+def load_parameters(
+    scale: tl.tensor, base: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr, MATRIX: tl.constexpr = True
+) -> Parameters:
+    """Without a MATRIX, `scale` and `base` end before the values for comb, which are then zeros."""
+    scales = Mixes(load_scalar(scale), load_scalar(scale + 1), load_scalar(scale + 2) if MATRIX else 0.0)
     pre, post = broadcast_block(base, 1, N, GROUP), broadcast_block(base + N, 1, N, GROUP)
-    return Parameters(scales, Mixes(pre, post, broadcast_block(base + 2 * N, N, N, GROUP)))
+    return Parameters(scales, Mixes(pre, post, broadcast_block(base + 2 * N, N, N, GROUP) if MATRIX else 0.0))
 
 
 @triton.jit
@@ -173,16 +176,18 @@ def weights_backward(
     post_scale: tl.tensor,
     N: tl.constexpr,
     DEEPSEEK: tl.constexpr,
+    MATRIX: tl.constexpr = True,
 ) -> Mixes:
     """The gradient of the mixes, given `grads` of pre, post and comb.
 
     `partial` receives these tokens' share in the gradient of base, then in that of scale.
     """
     logits, scale = logits_of(mixes, parameters), parameters.scale
-    of_comb = _comb_backward(logits.comb, grads.comb, iters, eps, N, DEEPSEEK)
+    of_comb = _comb_backward(logits.comb, grads.comb, iters, eps, N, DEEPSEEK) if MATRIX else tl.zeros_like(mixes.comb)
     of_post = gate_backward(logits.post, grads.post) * post_scale
     of_logits = Mixes(gate_backward(logits.pre, grads.pre), of_post, of_comb)
-    for k in tl.static_range(3):
+    BASES: tl.constexpr = (2 + N) * N if MATRIX else 2 * N
+    for k in tl.static_range(3 if MATRIX else 2):
         store_lane_sums(partial + k * N, tokens, of_logits[k], N if k == 2 else 1, N)
-        store_lane_sums(partial + (2 + N) * N + k, tokens, token_sums(of_logits[k] * mixes[k], N), 1, 1)
+        store_lane_sums(partial + BASES + k, tokens, token_sums(of_logits[k] * mixes[k], N), 1, 1)
     return Mixes(of_logits.pre * scale.pre, of_logits.post * scale.post, of_logits.comb * scale.comb)

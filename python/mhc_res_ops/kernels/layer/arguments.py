@@ -13,11 +13,11 @@ class Sources(NamedTuple):
     x: Tensor
     f: Tensor | None = None
     post: Tensor | None = None
-    comb: Tensor | None = None
+    comb: Tensor | None = None  # None beside an f stands for the identity
 
 
 class Weights(NamedTuple):
-    """hc_post alone has none."""
+    """hc_post alone has none, and hc_collapse only the last."""
 
     fn: Tensor | None = None
     scale: Tensor | None = None
@@ -42,6 +42,7 @@ class Options(NamedTuple):
     post_scale: float = 2.0
     post_eps: float = 0.0
     rms_eps_outside: bool = False
+    shifted: bool = False  # y is collapsed with a given pre, and the one that the streams give is a result
 
 
 class Outputs(NamedTuple):
@@ -49,6 +50,7 @@ class Outputs(NamedTuple):
 
     out: Any  # x'
     y: Any
+    pre: Any  # of the shifted layer
     post: Any
     comb: Any
     stats: Any  # a StatsRow for each token
@@ -61,16 +63,18 @@ class Gradients(NamedTuple):
     y: Tensor | None = None
     post: Tensor | None = None
     comb: Tensor | None = None
+    pre: Tensor | None = None
 
 
 class PackedGradients(NamedTuple):
-    """Of the layer's inputs. The last three are flat and float32, and what does not apply is empty."""
+    """Of the layer's inputs. Those after x and f are float32, a pair is flat, and what does not apply is empty."""
 
-    x: Tensor
+    x: Tensor | None  # None where it is the gradient of x' itself
     f: Tensor
     comb_and_post: Tensor
     fn_and_norm_weight: Tensor
     base_and_scale: Tensor
+    pre: Tensor | None = None  # of the shifted layer
 
 
 def row_length(values: int) -> int:
@@ -85,7 +89,7 @@ class StatsRow:
     Exported programs record the length, so it cannot change.
     """
 
-    pre: int
+    pre: int  # that y was collapsed with
     inverse_rms: int  # of the token's streams; it also fills the padding
     length: int
 
@@ -94,14 +98,20 @@ def stats_row(n: int, mixes: int) -> StatsRow:
     return StatsRow(pre=mixes, inverse_rms=mixes + n, length=row_length(mixes + n + 1))
 
 
-def describe_outputs(x_shape: torch.Size, dtype: torch.dtype, mixes: int, with_post: bool) -> Outputs:
-    """The size and the dtype of each."""
+def room_for_mixes(n: int, fn_rows: int) -> int:
+    """The layer without a matrix leaves room for the mixes of one, and so shares the full layer's tiles and kernels."""
+    return (2 + n) * n if fn_rows == 2 * n else fn_rows
+
+
+def describe_outputs(x_shape: torch.Size, dtype: torch.dtype, fn_rows: int, with_post: bool, shifted: bool) -> Outputs:
+    """The size and the dtype of each. Without a matrix comb is empty, since a registered op cannot return None."""
     *batch, n, width = x_shape
-    head = mixes == n
+    head, side = fn_rows == n, n if fn_rows > 2 * n else 0
     return Outputs(
         out=(tuple(x_shape), dtype) if with_post else None,
         y=((*batch, width), dtype),
+        pre=((*batch, n), torch.float32) if shifted else None,
         post=None if head else ((*batch, n), torch.float32),
-        comb=None if head else ((*batch, n, n), torch.float32),
-        stats=((*batch, stats_row(n, mixes).length), torch.float32),
+        comb=None if head else ((*batch, side, side), torch.float32),
+        stats=((*batch, stats_row(n, room_for_mixes(n, fn_rows)).length), torch.float32),
     )

@@ -32,6 +32,56 @@ def _store_factor(factors: tl.tensor, rows: Range, block: tl.tensor, SHAPE: tl.c
     store_block(factors, SHAPE.factors.length, rows, block, 1, 1)
 
 
+@triton.jit
+def _through_collapse(
+    stats: tl.tensor,
+    products: tl.tensor,
+    products_stride: tl.tensor,
+    factors: tl.tensor,
+    rows: Range,
+    norm_eps: tl.tensor,
+    SHAPE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NORM: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of the pre that y was collapsed with. With a NORM, it writes the factors of_dy and of_y.
+
+    A row of `products` holds each stream's inner product with norm_weight * dy; then, with a NORM, that with y.
+    """
+    N: tl.constexpr = SHAPE.N
+    grad_pre = load_block(products, products_stride, rows, 1, N, GROUP)
+    if NORM:
+        pre = load_block(stats + SHAPE.stats.pre, SHAPE.stats.length, rows, 1, N, GROUP)
+        with_y = load_block(products + N, products_stride, rows, 1, N, GROUP)
+        of_dy = rms_factor(token_sums(pre * with_y, N), SHAPE.D, norm_eps)
+        # In this order, since the cube of of_dy may leave float32's range.
+        of_y = -(of_dy * token_sums(pre * grad_pre, N)) * of_dy * of_dy * (1.0 / SHAPE.D)
+        grad_pre = of_dy * grad_pre + of_y * with_y
+        _store_factor(factors + SHAPE.factors.of_dy, rows, of_dy, SHAPE)
+        _store_factor(factors + SHAPE.factors.of_y, rows, of_y, SHAPE)
+    return grad_pre
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def collapse_factors_kernel(
+    stats: tl.tensor,
+    products: tl.tensor,
+    factors: tl.tensor,
+    grad_given_pre: tl.tensor,
+    tokens: tl.tensor,
+    products_stride: tl.tensor,
+    norm_eps: tl.tensor,
+    SHAPE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    """For hc_collapse, which has no gates: grad_given_pre [tokens, N] and the factors of `_through_collapse`."""
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
+        rows = tile_range(tile, tokens, GROUP)
+        grad_pre = _through_collapse(stats, products, products_stride, factors, rows, norm_eps, SHAPE, GROUP, NORM)
+        store_block(grad_given_pre, SHAPE.N, rows, grad_pre, 1, SHAPE.N)
+
+
 @triton.jit(do_not_specialize=["tokens", "iters"])
 def factors_kernel(
     stats: tl.tensor,
@@ -40,6 +90,8 @@ def factors_kernel(
     products: tl.tensor,
     grad_post: tl.tensor,
     grad_comb: tl.tensor,
+    grad_next_pre: tl.tensor,
+    grad_given_pre: tl.tensor,
     factors: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
@@ -57,11 +109,12 @@ def factors_kernel(
     GROUP: tl.constexpr,
     NORM: tl.constexpr,
     DEEPSEEK: tl.constexpr,
+    MATRIX: tl.constexpr,
 ) -> None:
     """factors [tokens, FactorsRow], and in partials[tile] the tile's share of the gradients of base, then scale.
 
-    A row of `products` holds each stream's inner product with norm_weight * dy; then, with a NORM, that with y.
-    A tile is a block of GROUP tokens, one on each lane.
+    A tile is a block of GROUP tokens, one on each lane. In the shifted layer, what comes back through y goes to
+    grad_given_pre [tokens, N], and the gates get grad_next_pre in its place.
     """
     N: tl.constexpr = SHAPE.N
     STATS: tl.constexpr = SHAPE.stats
@@ -70,21 +123,17 @@ def factors_kernel(
     if SHAPE.is_head:
         head_scale = load_scalar(scale)
     else:
-        parameters = load_parameters(scale, base, N, GROUP)
+        parameters = load_parameters(scale, base, N, GROUP, MATRIX)
     for tile in range(tl.program_id(0), tl.cdiv(tokens, GROUP), tl.num_programs(0)):
         rows = tile_range(tile, tokens, GROUP)
-        grad_pre = load_block(products, products_stride, rows, 1, N, GROUP)
-        if NORM:
-            pre = load_block(stats + STATS.pre, STATS.length, rows, 1, N, GROUP)
-            with_y = load_block(products + N, products_stride, rows, 1, N, GROUP)
-            of_dy = rms_factor(token_sums(pre * with_y, N), SHAPE.D, norm_eps)
-            # In this order, since the cube of of_dy may leave float32's range.
-            of_y = -(of_dy * token_sums(pre * grad_pre, N)) * of_dy * of_dy * (1.0 / SHAPE.D)
-            grad_pre = of_dy * grad_pre + of_y * with_y
-            _store_factor(factors + ROW.of_dy, rows, of_dy, SHAPE)
-            _store_factor(factors + ROW.of_y, rows, of_y, SHAPE)
+        grad_pre = _through_collapse(stats, products, products_stride, factors, rows, norm_eps, SHAPE, GROUP, NORM)
+        if grad_given_pre is not None:
+            store_block(grad_given_pre, N, rows, grad_pre, 1, N)
+            grad_pre = load_block(grad_next_pre, N, rows, 1, N, GROUP)
         inverse_rms = load_block(stats + STATS.inverse_rms, STATS.length, rows, 1, 1, GROUP)
-        partial = partials + tl.cast(tile, tl.int64) * (SHAPE.MIXES + (1 if SHAPE.is_head else 3))
+        partial = partials + tl.cast(tile, tl.int64) * (
+            N + 1 if SHAPE.is_head else SHAPE.MIXES + 3 if MATRIX else 2 * N + 2
+        )
         if SHAPE.is_head:
             gate = load_block(stats, STATS.length, rows, 1, N, GROUP)
             grad = gate_backward(head_logits(gate, head_scale, base, N), grad_pre)
@@ -97,7 +146,7 @@ def factors_kernel(
             of_post = load_block(grad_post, post_stride, rows, 1, N, GROUP)
             given = Mixes(grad_pre, of_post, load_block(grad_comb, comb_stride, rows, N, N, GROUP))
             grads = weights_backward(
-                mixes, parameters, given, partial, rows, iters, gating.eps, gating.post_scale, N, DEEPSEEK
+                mixes, parameters, given, partial, rows, iters, gating.eps, gating.post_scale, N, DEEPSEEK, MATRIX
             )
             of_projection = Mixes(grads.pre * inverse_rms, grads.post * inverse_rms, grads.comb * inverse_rms)
             store_mixes(factors, ROW.length, rows, of_projection, N)
@@ -113,6 +162,7 @@ def _plan(
     tokens: int,
     shape: Shape,
     norm: bool,
+    matrix: bool,
     options: Options,
     post_stride: int,
     comb_stride: int,
@@ -134,6 +184,7 @@ def _plan(
         GROUP=group,
         NORM=norm,
         DEEPSEEK=options.convention == "deepseek",
+        MATRIX=matrix,
     )
 
 
@@ -145,21 +196,55 @@ def find_factors(
     weights: Weights,
     options: Options,
     shape: Shape,
-) -> tuple[Tensor, Tensor]:
-    """Each token's factors; and the gradients of base, then scale. The `weights` are contiguous."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's factors; the gradients of base, then scale; and that of a given pre. `weights` are contiguous."""
+    _, scale, base, norm_weight = weights
+    assert scale is not None
+    assert base is not None
     tokens, n = stats.numel() // stats.shape[-1], shape.N
-    (grad_post, post_stride), (grad_comb, comb_stride) = as_rows(grads.post, n), as_rows(grads.comb, n * n)
+    norm, matrix = norm_weight is not None, base.numel() > 2 * n
+    grad_post, post_stride = as_rows(grads.post, n)
+    grad_comb, comb_stride = as_rows(grads.comb if matrix else None, n * n)
     factors = empty(stats, tokens, shape.factors.length)
-    partials = empty(stats, cdiv(tokens, BACKWARD_GROUP[n]), shape.MIXES + (1 if shape.is_head else 3))
-    norm = weights.norm_weight is not None
-    _plan(stats.device, tokens, shape, norm, options, post_stride, comb_stride, products_stride).run(
+    partials = empty(stats, cdiv(tokens, BACKWARD_GROUP[n]), base.numel() + scale.numel())
+    grad_given_pre = empty(stats, *stats.shape[:-1], n) if options.shifted else None
+    _plan(stats.device, tokens, shape, norm, matrix, options, post_stride, comb_stride, products_stride).run(
         stats=stats,
-        scale=weights.scale,
-        base=weights.base,
+        scale=scale,
+        base=base,
         products=products,
         grad_post=grad_post,
         grad_comb=grad_comb,
+        grad_next_pre=None if grads.pre is None else grads.pre.contiguous(),
+        grad_given_pre=grad_given_pre,
         factors=factors,
         partials=partials,
     )
-    return factors, sum_partials(partials)
+    return factors, sum_partials(partials), grad_given_pre
+
+
+@plan
+def _plan_collapse(device: torch.device, tokens: int, shape: Shape, stride: int, norm_eps: float | None) -> Launch:
+    group = BACKWARD_GROUP[shape.N]
+    return Launch(
+        collapse_factors_kernel,
+        programs(cdiv(tokens, group), device),
+        warps=1,
+        tokens=tokens,
+        products_stride=stride,
+        norm_eps=float(norm_eps or 0),
+        SHAPE=shape,
+        GROUP=group,
+        NORM=norm_eps is not None,
+    )
+
+
+def find_collapse_factors(
+    products: Tensor, products_stride: int, stats: Tensor, norm_eps: float | None, shape: Shape
+) -> tuple[Tensor, Tensor]:
+    """Each token's factors, and the gradient of its pre. `norm_eps` is None without a norm."""
+    batch = stats.shape[:-1]
+    factors, grad_given_pre = empty(stats, *batch, shape.factors.length), empty(stats, *batch, shape.N)
+    launch = _plan_collapse(stats.device, batch.numel(), shape, products_stride, norm_eps)
+    launch.run(stats=stats, products=products, factors=factors, grad_given_pre=grad_given_pre)
+    return factors, grad_given_pre

@@ -7,17 +7,24 @@ import triton
 import triton.language as tl
 
 from ..common.streams import added
-from ..target import weighted_sums, widen
+from ..target import narrow_tile, pinned, weighted_sums, widen
 
 
 @triton.jit
 def apply_post(sources: tl.tuple, weights: tl.tuple) -> tl.tuple:
     """x'[j] = sum_i comb[i, j] * x[i] + post[j] * f, rounded to the streams' dtype.
 
-    `sources` are the streams, then f. `weights` are the rows of comb, then post as one more row.
+    `sources` are the streams, then f. `weights` are the rows of comb, then post as one more row. With that row
+    alone, comb is the identity.
     """
     N: tl.constexpr = len(sources) - 1
-    return weighted_sums(sources, weights, COUNT=N, TILE_STEP=N, SUM_STEP=1, ROUND_TO=sources[0].dtype)
+    STREAMS: tl.constexpr = sources[0].dtype
+    if len(weights) > N:
+        streams = weighted_sums(sources, weights, COUNT=N, TILE_STEP=N, SUM_STEP=1, ROUND_TO=STREAMS)
+    else:
+        sums = added(sources[:N], weighted_sums(sources[N:], weights, COUNT=N, TILE_STEP=N, SUM_STEP=1))
+        streams = [pinned(narrow_tile(total, STREAMS)) for total in sums]
+    return streams
 
 
 @triton.jit
@@ -39,7 +46,7 @@ def norm_backward(
 
 
 @triton.jit
-def collapse_backward(
+def pre_backward(
     streams: tl.tuple, pre: tl.tuple, grad_y: tl.tensor, through_fn: tl.tuple, of_x: tl.tensor
 ) -> tl.tuple:
     """The gradient of the streams, from that of y before the norm and that which comes back through fn."""

@@ -25,6 +25,15 @@ class Gating(NamedTuple):
     post_eps: tl.tensor
 
 
+class Results(NamedTuple):
+    """Where a token's weights go. Those that an op does not have are None."""
+
+    stats: tl.tensor
+    next_pre: tl.tensor
+    post: tl.tensor
+    comb: tl.tensor
+
+
 def gating_arguments(options: Options) -> dict[str, Any]:
     """A kernel takes each field as an argument of its own."""
     inner, outer = (0, options.rms_eps) if options.rms_eps_outside else (options.rms_eps, 0)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..runtime import plan
-from .arguments import StatsRow, row_length, stats_row
+from .arguments import StatsRow, room_for_mixes, row_length, stats_row
 
 MOST_ALIGN = 8  # 16-bit values in the widest access of an NVIDIA thread
 
@@ -23,7 +23,7 @@ class FactorsRow:
 class Shape:
     N: int  # streams
     D: int  # columns of each
-    MIXES: int  # per token: (2 + N) * N, or N for the head, or 0 for hc_post alone
+    MIXES: int  # per token: (2 + N) * N, even without a matrix; N for the head; 0 for hc_post or hc_collapse
     ALIGN: int  # divides D and every stride of a stream, so that this many values can move at once
 
     @property
@@ -41,5 +41,5 @@ class Shape:
 
 
 @plan
-def shape_of(n: int, width: int, mixes: int, *strides: int) -> Shape:
-    return Shape(n, width, mixes, math.gcd(MOST_ALIGN, width, *strides))
+def shape_of(n: int, width: int, fn_rows: int, *strides: int) -> Shape:
+    return Shape(n, width, room_for_mixes(n, fn_rows), math.gcd(MOST_ALIGN, width, *strides))

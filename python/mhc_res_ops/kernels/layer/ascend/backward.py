@@ -14,8 +14,8 @@ from ..factors import find_factors
 from ..shape import shape_of
 from .fn_gradient import write_fn_gradient
 from .forward import contiguous, post, post_itemsize
-from .inner_products import post_weight_gradients, products_with_grad_y
-from .norm_products import norm_products
+from .inner_products import post_weight_gradients
+from .norm_products import token_products
 from .post import post_arguments, post_backward_kernel
 from .stream_gradients import write_stream_gradients
 
@@ -31,12 +31,13 @@ def backward(
 ) -> PackedGradients:
     given, inputs, weights = contiguous(grads), contiguous(sources), weights.contiguous()
     x, f, fn, norm_weight = inputs["x"], inputs["f"], weights.fn, weights.norm_weight
-    grad_x, grad_f = empty(x, *x.shape, dtype=x.dtype), empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
+    grad_x = None if fn is None and sources.comb is None else empty(x, *x.shape, dtype=x.dtype)
+    grad_f = empty(x, 0) if f is None else empty(x, *f.shape, dtype=f.dtype)
     inputs["x"] = x = x.view(-1, *x.shape[-2:])
     tokens, n, width = x.shape
     sources = Sources(**inputs)
     if fn is None or stats is None:  # hc_post alone
-        of_tokens = post_weight_gradients(x, f, given["out"])
+        of_tokens = post_weight_gradients(None if sources.comb is None else x, f, given["out"].view(x.shape))
         launch = _plan_post(x.device, tokens, n, width, post_itemsize(sources))
         launch.run(grad_out=given["out"], post=sources.post, comb=sources.comb, grad_x=grad_x, grad_f=grad_f)
         return PackedGradients(grad_x, grad_f, of_tokens, empty(x, 0), empty(x, 0))
@@ -44,21 +45,19 @@ def backward(
     streams = x if f is None else post(sources)  # x' is not saved, since its owner may change it in place
     grad_y = x.new_zeros(tokens, width) if grads.y is None else given["y"]
     shape = shape_of(n, width, len(fn), 1)  # alignment is nothing that these kernels are compiled for
-    if norm_weight is None:
-        products, stride = products_with_grad_y(streams, grad_y)
-    else:
-        products, stride = norm_products(streams, grad_y, norm_weight, stats, shape)
-    factors, of_gates = find_factors(products, stride, stats, Gradients(**given), weights, options, shape)
+    products, stride = token_products(streams, grad_y, norm_weight, stats, shape)
+    factors, of_gates, of_pre = find_factors(products, stride, stats, Gradients(**given), weights, options, shape)
 
     of_weights = empty(x, fn.numel() + (0 if norm_weight is None else width))
-    write_fn_gradient(of_weights, streams, factors, shape)
+    write_fn_gradient(of_weights, streams, factors, shape, len(fn))
+    missing = shape.MIXES - len(fn)  # the cube takes a row for each mix that there is room for
     of_tokens, norm_shares = write_stream_gradients(
         sources,
         shape,
         streams=streams,
         grad_out=given["out"],
         grad_y=grad_y,
-        fn=fn.float(),
+        fn=torch.nn.functional.pad(fn.float(), (0, 0, 0, missing)) if missing else fn.float(),
         norm_weight=norm_weight,
         stats=stats,
         factors=factors,
@@ -67,4 +66,4 @@ def backward(
     )
     if norm_shares is not None:
         sum_partials(norm_shares, out=of_weights[fn.numel() :])
-    return PackedGradients(grad_x, grad_f, of_tokens, of_weights, of_gates)
+    return PackedGradients(grad_x, grad_f, of_tokens, of_weights, of_gates, of_pre)

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cann import extension
 
-from ...ascend.blocks import split_mixes
+from ...ascend.blocks import lines, split_mixes
+from ...common.blocks import load_block
 from ...common.floats import load_scalar
 from ...common.functions import rms_factor
 from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, pre_gate
@@ -12,7 +13,7 @@ from ...common.ranges import Range
 from ...common.streams import weighted_sum
 from ...runtime import cdiv
 from ...target import store_block, widen
-from ..gating import Gating, inverse_rms_of, post_of
+from ..gating import Gating, Results, inverse_rms_of, post_of
 from .project import load_projection
 from .tiles import BLOCK, Cut, cut, fresh, load_streams, load_tile, rows_of, share_range, store_tiles, vector_cut, zeros
 
@@ -37,18 +38,18 @@ def _find_weights(
     projection: tl.tuple,
     scale: tl.tensor,
     base: tl.tensor,
-    stats: tl.tensor,
-    post: tl.tensor,
-    comb: tl.tensor,
+    given_pre: tl.tensor,
+    results: Results,
     rows: Range,
     iters: tl.tensor,
     gating: Gating,
     SHAPE: tl.constexpr,
     DEEPSEEK: tl.constexpr,
 ) -> tl.tensor:
-    """Write the statistics of `rows`, and post and comb unless this is the head. Returns pre [N, GROUP]."""
+    """Write the statistics of `rows`, and their other `results`. Returns the pre [N, GROUP] to collapse with."""
     N: tl.constexpr = SHAPE.N
-    MIXES: tl.constexpr = SHAPE.MIXES
+    MATRIX: tl.constexpr = results.comb is not None
+    MIXES: tl.constexpr = SHAPE.MIXES if MATRIX or SHAPE.is_head else 2 * N  # that fn has
     PRE: tl.constexpr = SHAPE.stats.pre
     LENGTH: tl.constexpr = SHAPE.stats.length
     products, squares = projection
@@ -58,15 +59,21 @@ def _find_weights(
     if SHAPE.is_head:
         pre = pre_gate(head_logits(mixes, load_scalar(scale), base, N), gating.eps)
     else:
-        logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, GROUP))
+        logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, GROUP, MATRIX))
         pre = pre_gate(logits.pre, gating.eps)
-        store_block(post, N, rows, post_of(logits.post, gating), 1, N)
-        store_block(comb, N * N, rows, comb_matrix(logits.comb, iters, gating.eps, N, DEEPSEEK), N, N)
+        store_block(results.post, N, rows, post_of(logits.post, gating), 1, N)
+        if MATRIX:
+            store_block(results.comb, N * N, rows, comb_matrix(logits.comb, iters, gating.eps, N, DEEPSEEK), N, N)
+        else:
+            mixes = lines(mixes, 0, 2, 0)
+    if given_pre is not None:
+        store_block(results.next_pre, N, rows, pre, 1, N)
+        pre = load_block(given_pre, N, rows, 1, N, GROUP)
     # A StatsRow: inverse_rms wherever the mixes and pre are not.
     row = inverse_rms.reshape(1, GROUP).broadcast_to(LENGTH, GROUP)
-    row = extension.insert_slice(row, mixes.reshape(SHAPE.MIXES, GROUP), [0, 0], [MIXES, GROUP], [1, 1])
+    row = extension.insert_slice(row, mixes.reshape(MIXES, GROUP), [0, 0], [MIXES, GROUP], [1, 1])
     row = extension.insert_slice(row, pre.reshape(N, GROUP), [PRE, 0], [N, GROUP], [1, 1])
-    store_block(stats, LENGTH, rows, row.reshape(1, LENGTH, GROUP), 1, LENGTH)
+    store_block(results.stats, LENGTH, rows, row.reshape(1, LENGTH, GROUP), 1, LENGTH)
     return pre.reshape(N, GROUP)
 
 
@@ -104,7 +111,7 @@ def _scaled(weighted: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _collapse(
+def collapse_tokens(
     x: tl.tensor,
     norm_weight: tl.tensor,
     y: tl.tensor,
@@ -140,6 +147,7 @@ def _collapse(
 @triton.jit(do_not_specialize=["tokens", "share", "slice_rows", "iters"])
 def collapse_kernel(
     x: tl.tensor,
+    given_pre: tl.tensor,
     products: tl.tensor,
     squares: tl.tensor,
     units: tl.tensor,
@@ -148,6 +156,7 @@ def collapse_kernel(
     norm_weight: tl.tensor,
     stats: tl.tensor,
     y: tl.tensor,
+    next_pre: tl.tensor,
     post: tl.tensor,
     comb: tl.tensor,
     tokens: tl.tensor,
@@ -170,11 +179,13 @@ def collapse_kernel(
     """The rest of hc_pre or hc_head after `project_kernel`: stats, post, comb, and y [tokens, D] from x [tokens, N, D].
 
     A program takes `share` tokens at a time, at most GROUP. It finds their weights with one token on each lane, then
-    collapses them one by one. So `pre` never leaves the chip, and decoding needs no further launch.
+    collapses them one by one. So `pre` never leaves the chip, and decoding needs no further launch. In the shifted
+    layer it goes to next_pre [tokens, N], and given_pre takes its place.
     """
     gating = Gating(eps, inner_eps, outer_eps, post_scale, post_eps)
+    results = Results(stats, next_pre, post, comb)
     for group in range(tl.program_id(0), tl.cdiv(tokens, share), tl.num_programs(0)):
         rows = share_range(group, tokens, share)
         projection = load_projection(products, squares, units, rows.first, slice_rows, PARTS, SLICING, GROUP)
-        pre = _find_weights(projection, scale, base, stats, post, comb, rows, iters, gating, SHAPE, DEEPSEEK)
-        _collapse(x, norm_weight, y, pre, rows, norm_eps, CUT)
+        pre = _find_weights(projection, scale, base, given_pre, results, rows, iters, gating, SHAPE, DEEPSEEK)
+        collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT)

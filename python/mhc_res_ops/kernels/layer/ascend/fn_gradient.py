@@ -53,12 +53,18 @@ def fn_gradient_kernel(
         tl.store(at, total, mask=tile * CUT.SIZE + column < CUT.LENGTH if CUT.RAGGED else None)
 
 
-@triton.jit(do_not_specialize=["groups"])
+@triton.jit(do_not_specialize=["groups", "fn_rows"])
 def join_shares_kernel(
-    shares: tl.tensor, units: tl.tensor, grad_fn: tl.tensor, groups: tl.tensor, PARTS: tl.constexpr, CUT: tl.constexpr
+    shares: tl.tensor,
+    units: tl.tensor,
+    grad_fn: tl.tensor,
+    groups: tl.tensor,
+    fn_rows: tl.tensor,
+    PARTS: tl.constexpr,
+    CUT: tl.constexpr,
 ) -> None:
-    """grad_fn [MIXES, N * D] from the shares, on the vector cores: their parts joined, their groups summed in order."""
-    for work in range(tl.program_id(0), PARTS.MIXES * CUT.TILES, tl.num_programs(0)):
+    """grad_fn [fn_rows, N * D] from the shares, on the vector cores: parts joined, and groups summed in order."""
+    for work in range(tl.program_id(0), fn_rows * CUT.TILES, tl.num_programs(0)):
         mix, tile = work // CUT.TILES, work % CUT.TILES
         total, unit = zeros(CUT.SIZE), load_scalar(units + mix) if PARTS.SCALED else None
         for group in range(groups):
@@ -82,7 +88,7 @@ def _groups(tiles: int, cubes: int) -> int:
 
 
 @plan
-def _plan(device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype) -> _Plan:
+def _plan(device: torch.device, tokens: int, shape: Shape, fn_rows: int, dtype: torch.dtype) -> _Plan:
     length, parts = shape.N * shape.D, parts_beside(dtype, shape.MIXES, dtype.itemsize)
     grid = programs(cdiv(tokens, SPLIT_TOKENS), device)
     split = Launch(split_grad_mixes_kernel, grid, tokens=tokens, SHAPE=shape, PARTS=parts, TOKENS=SPLIT_TOKENS)
@@ -105,7 +111,8 @@ def _plan(device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype) -
     )
 
     row = cut(length, FN_TILE)
-    join = Launch(join_shares_kernel, programs(shape.MIXES * row.TILES, device), groups=groups, PARTS=parts, CUT=row)
+    grid = programs(fn_rows * row.TILES, device)
+    join = Launch(join_shares_kernel, grid, groups=groups, fn_rows=fn_rows, PARTS=parts, CUT=row)
     buffers = [
         buffer((tokens, parts.lines), dtype),
         buffer((parts.LINES,), torch.float32) if parts.SCALED else None,
@@ -114,8 +121,8 @@ def _plan(device: torch.device, tokens: int, shape: Shape, dtype: torch.dtype) -
     return _Plan(buffers, split, multiply, join)
 
 
-def write_fn_gradient(grad_fn: Tensor, streams: Tensor, factors: Tensor, shape: Shape) -> None:
-    launches = _plan(streams.device, len(streams), shape, streams.dtype)
+def write_fn_gradient(grad_fn: Tensor, streams: Tensor, factors: Tensor, shape: Shape, fn_rows: int) -> None:
+    launches = _plan(streams.device, len(streams), shape, fn_rows, streams.dtype)
     parts, units, shares = allocate(streams, launches.buffers)
     launches.split.run(factors=factors, parts=parts, units=units)
     launches.multiply.run(x=streams, parts=parts, shares=shares)

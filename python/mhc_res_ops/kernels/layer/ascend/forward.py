@@ -29,6 +29,7 @@ class _Plan(NamedTuple):
     first: Launch  # `split_fn`, with hc_post if the call has it
     project: Launch
     collapse: Launch
+    has_matrix: bool
 
 
 def contiguous(tensors: Sources | Gradients) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def post_itemsize(sources: Sources) -> int:
 @plan
 def _plan_post(device: torch.device, tokens: int, n: int, width: int, itemsize: int) -> Launch:
     arguments = post_arguments(device, tokens, n, width, itemsize)
-    return Launch(post_kernel, programs(arguments["pieces"], device), **arguments, PARTS=None, FN_CUT=None)
+    return Launch(post_kernel, programs(arguments["pieces"], device), **arguments, fn_rows=0, PARTS=None, FN_CUT=None)
 
 
 @plan
@@ -53,23 +54,24 @@ def _plan_pre(
     device: torch.device,
     dtype: torch.dtype,
     x_shape: torch.Size,
-    mixes: int,
+    fn_rows: int,
     itemsize: int,
     norm: bool,
     options: Options,
 ) -> _Plan:
     """`itemsize` is from `post_itemsize`."""
     tokens, n, width = x_shape[:-2].numel(), x_shape[-2], x_shape[-1]
-    parts, fn_tiles = parts_beside(dtype, mixes, torch.float32.itemsize), cut(n * width, FN_TILE)
+    shape = shape_of(n, width, fn_rows, 1)
+    parts, fn_tiles = parts_beside(dtype, shape.MIXES, torch.float32.itemsize), cut(n * width, FN_TILE)
     decode = tokens <= MOST_DECODED
     (slicing, steps), group = slicing_of(n * width, dtype, parts, decode), _lanes(n, decode)
 
     everywhere = cores(device) if tokens else 0
     if not itemsize:
-        first = Launch(split_fn_kernel, everywhere, PARTS=parts, CUT=fn_tiles)
+        first = Launch(split_fn_kernel, everywhere, fn_rows=fn_rows, PARTS=parts, CUT=fn_tiles)
     else:
         arguments = post_arguments(device, tokens, n, width, itemsize)
-        first = Launch(post_kernel, everywhere, **arguments, PARTS=parts, FN_CUT=fn_tiles)
+        first = Launch(post_kernel, everywhere, **arguments, fn_rows=fn_rows, PARTS=parts, FN_CUT=fn_tiles)
 
     token_tiles = cdiv(tokens, slicing.TOKENS)
     slice_rows = token_tiles * slicing.TOKENS + group  # whole tiles are written, and whole groups are read
@@ -88,7 +90,7 @@ def _plan_pre(
         iters=options.sinkhorn_iters,
         **gating_arguments(options),
         norm_eps=float(options.norm_eps),
-        SHAPE=shape_of(n, width, mixes, 1),
+        SHAPE=shape,
         PARTS=parts,
         SLICING=slicing,
         CUT=collapse_cut(n, width, dtype.itemsize, norm),
@@ -97,13 +99,13 @@ def _plan_pre(
     )
 
     described = (
-        *describe_outputs(x_shape, dtype, mixes, itemsize > 0),
+        *describe_outputs(x_shape, dtype, fn_rows, itemsize > 0, options.shifted),
         ((parts.lines, n * width), dtype),
         ((parts.LINES,), torch.float32) if parts.SCALED else None,
         ((slicing.SLICES, slice_rows, parts.lines), torch.float32),
         ((slicing.SLICES, slice_rows, slicing.squares_stride), torch.float32),
     )
-    return _Plan([each and buffer(*each) for each in described], first, project, collapse)
+    return _Plan([each and buffer(*each) for each in described], first, project, collapse, fn_rows > 2 * n)
 
 
 def post(sources: Sources) -> Tensor:
@@ -114,12 +116,12 @@ def post(sources: Sources) -> Tensor:
     return out
 
 
-def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]:
+def pre(sources: Sources, weights: Weights, options: Options, given_pre: Tensor | None = None) -> tuple[Any, ...]:
     x, inputs = sources.x, contiguous(sources)
     fn, scale, base, norm_weight = weights.contiguous()
     assert fn is not None
     launches = _plan_pre(x.device, x.dtype, x.shape, len(fn), post_itemsize(sources), norm_weight is not None, options)
-    out, y, next_post, next_comb, stats, fn_parts, units, products, squares = allocate(x, launches.buffers)
+    out, y, next_pre, next_post, next_comb, stats, fn_parts, units, products, squares = allocate(x, launches.buffers)
     if sources.f is None:
         launches.first.run(fn=fn, fn_parts=fn_parts, units=units)
     else:
@@ -128,6 +130,7 @@ def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]
     launches.project.run(x=streams, fn_parts=fn_parts, products=products, squares=squares)
     launches.collapse.run(
         x=streams,
+        given_pre=given_pre,
         products=products,
         squares=squares,
         units=units,
@@ -136,7 +139,8 @@ def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]
         norm_weight=norm_weight,
         stats=stats,
         y=y,
+        next_pre=next_pre,
         post=next_post,
-        comb=next_comb,
+        comb=next_comb if launches.has_matrix else None,
     )
-    return out, y, next_post, next_comb, stats
+    return out, y, next_pre, next_post, next_comb, stats

@@ -78,7 +78,7 @@ def inner_products_kernel(
     OF_F: tl.constexpr,
     CUT: tl.constexpr,
 ) -> None:
-    """of_left[token, i, j] = <left[token, i], right[token, j]>, and the same for f unless OF_F is None.
+    """of_left[token, i, j] = <left[token, i], right[token, j]>, and the same for f. Either of the two may be None.
 
     The Pairings say where these lie. left is [tokens, LEFT, D], f is [tokens, D] and right is [tokens, RIGHT, D], all
     of one dtype. A program takes a tile of tokens through all its columns, so each input is read once.
@@ -88,10 +88,12 @@ def inner_products_kernel(
         with_left, with_f = zeros(OF_LEFT.TOKENS * OF_LEFT.LEFT, OF_LEFT.pitch), zeros(OF_LEFT.TOKENS, OF_LEFT.pitch)
         for step in range(CUT.TILES):
             other = load_rows(right, rows, step, OF_LEFT.TOKENS, OF_LEFT.RIGHT, CUT).T
-            with_left = dot(load_rows(left, rows, step, OF_LEFT.TOKENS, OF_LEFT.LEFT, CUT), other, with_left)
+            if left is not None:
+                with_left = dot(load_rows(left, rows, step, OF_LEFT.TOKENS, OF_LEFT.LEFT, CUT), other, with_left)
             if OF_F is not None:
                 with_f = dot(load_rows(f, rows, step, OF_LEFT.TOKENS, 1, CUT), other, with_f)
-        store_products(of_left, rows.first, with_left, OF_LEFT)
+        if left is not None:
+            store_products(of_left, rows.first, with_left, OF_LEFT)
         if OF_F is not None:
             store_products(of_f, rows.first, with_f, OF_F)
 
@@ -132,13 +134,17 @@ def gather_products_kernel(
 ) -> None:
     """The blocks on the diagonals, on the vector cores: out is those of x [tokens, N, N], then those of f [tokens, N].
 
+    Without comb, of_x is None and those of f come first.
     They are summed over `slices` of the columns, which lie `slice_tokens` apart, and over the parts of the right rows.
     """
     N: tl.constexpr = OF_X.LEFT
     for group in range(tl.program_id(0), tl.cdiv(tokens, GATHERED), tl.num_programs(0)):
         rows = tile_range(group, tokens, GATHERED)
-        _gather(of_x, out, rows, slice_tokens, slices, N, OF_X)
-        _gather(of_f, out + tl.cast(tokens, tl.int64) * (N * N), rows, slice_tokens, slices, N, OF_F)
+        if of_x is not None:
+            _gather(of_x, out, rows, slice_tokens, slices, N, OF_X)
+        _gather(
+            of_f, out + tl.cast(tokens, tl.int64) * (0 if of_x is None else N * N), rows, slice_tokens, slices, N, OF_F
+        )
 
 
 @plan
@@ -158,23 +164,28 @@ def _plan_gather(device: torch.device, tokens: int, slice_tokens: int, slices: i
 
 
 def gather_products(
-    of_x: Tensor, of_f: Tensor, pairings: tuple[Pairing, Pairing], tokens: int, slices: int = 1, slice_tokens: int = 0
+    of_x: Tensor | None,
+    of_f: Tensor,
+    pairings: tuple[Pairing, Pairing],
+    tokens: int,
+    slices: int = 1,
+    slice_tokens: int = 0,
 ) -> Tensor:
-    """The gradient of comb, then that of post, in one vector."""
+    """The gradient of comb, unless of_x is None, then that of post, in one vector."""
     n = pairings[0].LEFT
-    out = empty(of_x, tokens * (n * n + n))
+    out = empty(of_f, tokens * (n if of_x is None else n * n + n))
     _plan_gather(out.device, tokens, slice_tokens, slices, *pairings).run(of_x=of_x, of_f=of_f, out=out)
     return out
 
 
-def post_weight_gradients(x: Tensor, f: Tensor, grad_out: Tensor) -> Tensor:
-    """Of hc_post alone, as `gather_products` gives them. x and grad_out are [tokens, n, D]."""
-    tokens, n, width = x.shape
-    if f.dtype != x.dtype:
-        x, f, grad_out = x.float(), f.float(), grad_out.float()
+def post_weight_gradients(x: Tensor | None, f: Tensor, grad_out: Tensor) -> Tensor:
+    """Of hc_post alone, as `gather_products` gives them. grad_out is [tokens, n, D], and x is None without comb."""
+    tokens, n, width = grad_out.shape
+    if f.dtype != grad_out.dtype:
+        x, f, grad_out = None if x is None else x.float(), f.float(), grad_out.float()
     pairings = source_pairings(n, n)
-    of_x, of_f = (pairing.room(x, tokens) for pairing in pairings)
-    launch = _plan_products(x.device, tokens, width, x.element_size(), *pairings)
+    of_x, of_f = None if x is None else pairings[0].room(f, tokens), pairings[1].room(f, tokens)
+    launch = _plan_products(f.device, tokens, width, f.element_size(), *pairings)
     launch.run(left=x, f=f, right=grad_out, of_left=of_x, of_f=of_f)
     return gather_products(of_x, of_f, pairings, tokens)
 

@@ -13,6 +13,7 @@ from ...common.streams import weighted_sum
 from ...runtime import Launch, cdiv, cores, empty, plan, programs
 from ...target import widen
 from ..shape import Shape
+from .inner_products import products_with_grad_y
 from .tiles import load_streams, load_table, load_tile, rows_of, scalars_of, share_of, share_range, vector_cut, zeros
 
 # Bytes of the 192 KiB Unified Buffer for the tiles and the running sums.
@@ -63,10 +64,12 @@ def _plan(device: torch.device, tokens: int, shape: Shape, itemsize: int) -> Lau
     return Launch(norm_products_kernel, grid, tokens=tokens, share=share, SHAPE=shape, CUT=tiles)
 
 
-def norm_products(
-    streams: Tensor, grad_y: Tensor, norm_weight: Tensor, stats: Tensor, shape: Shape
+def token_products(
+    streams: Tensor, grad_y: Tensor, norm_weight: Tensor | None, stats: Tensor, shape: Shape
 ) -> tuple[Tensor, int]:
-    """The kernel's `products`, and the stride of their rows."""
+    """The `products` that ../factors.py needs, and the stride of their rows. Without a norm the cube finds them."""
+    if norm_weight is None:
+        return products_with_grad_y(streams, grad_y)
     products = empty(streams, len(streams), 2 * shape.N)
     launch = _plan(streams.device, len(streams), shape, streams.element_size())
     launch.run(x=streams, grad_y=grad_y, norm_weight=norm_weight, stats=stats, products=products)

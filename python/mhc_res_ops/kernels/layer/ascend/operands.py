@@ -60,16 +60,22 @@ def joined(parts: tl.tuple, unit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split_fn(
-    fn: tl.tensor, fn_parts: tl.tensor, units: tl.tensor, busy: tl.tensor, PARTS: tl.constexpr, CUT: tl.constexpr
+    fn: tl.tensor,
+    fn_parts: tl.tensor,
+    units: tl.tensor,
+    fn_rows: tl.tensor,
+    busy: tl.tensor,
+    PARTS: tl.constexpr,
+    CUT: tl.constexpr,
 ) -> None:
-    """fn [MIXES, N * D] to fn_parts [parts, LINES, N * D] and, for float16, units [LINES].
+    """fn [fn_rows, N * D] to fn_parts [parts, LINES, N * D] and, for float16, units [LINES].
 
     The first `busy` programs take no part. The others take a tile at a time, or a row where that has a unit.
     """
     TILES: tl.constexpr = CUT.TILES if PARTS.SCALED else 1  # of a piece of work
     PIECES: tl.constexpr = CUT.TILES // TILES  # of a row
-    start = tl.program_id(0) - busy if tl.program_id(0) >= busy else PARTS.MIXES * PIECES
-    for work in range(start, PARTS.MIXES * PIECES, tl.num_programs(0) - busy):
+    start = tl.program_id(0) - busy if tl.program_id(0) >= busy else fn_rows * PIECES
+    for work in range(start, fn_rows * PIECES, tl.num_programs(0) - busy):
         mix, first, unit = work // PIECES, work % PIECES, None
         if PARTS.SCALED:
             peak = zeros(CUT.SIZE)
@@ -83,12 +89,12 @@ def split_fn(
                 store_tiles(fn_parts, k * PARTS.LINES + mix, first + tile, (parts[k],), CUT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["fn_rows"])
 def split_fn_kernel(
-    fn: tl.tensor, fn_parts: tl.tensor, units: tl.tensor, PARTS: tl.constexpr, CUT: tl.constexpr
+    fn: tl.tensor, fn_parts: tl.tensor, units: tl.tensor, fn_rows: tl.tensor, PARTS: tl.constexpr, CUT: tl.constexpr
 ) -> None:
     """`split_fn` as a launch of its own."""
-    split_fn(fn, fn_parts, units, 0, PARTS, CUT)
+    split_fn(fn, fn_parts, units, fn_rows, 0, PARTS, CUT)
 
 
 @triton.jit

@@ -40,14 +40,22 @@ def post_arguments(device: torch.device, tokens: int, n: int, width: int, itemsi
 @triton.jit
 def load_post(post: tl.tensor, comb: tl.tensor, rows: Range, N: tl.constexpr, MOST: tl.constexpr) -> tl.tuple:
     """The tables of at most MOST tokens, for `post_weights`."""
-    return load_table(post, rows, N, MOST), load_table(comb, rows, N * N, MOST)
+    tables = (load_table(post, rows, N, MOST),)
+    return tables if comb is None else tables + (load_table(comb, rows, N * N, MOST),)
 
 
 @triton.jit
 def post_weights(tables: tl.tuple, row: tl.tensor, N: tl.constexpr) -> tl.tuple:
     """One token's weights, in the order of `apply_post`."""
-    post, comb = tables
-    return scalars_of(comb, row * (N * N), N * N) + scalars_of(post, row * N, N)
+    comb = scalars_of(tables[1], row * (N * N), N * N) if len(tables) > 1 else ()
+    return comb + scalars_of(tables[0], row * N, N)
+
+
+@triton.jit
+def post_backward(grads: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    """The gradients of the streams, then of f, from the `grads` of x' and the `weights` of `apply_post`."""
+    found = source_gradients(grads, weights)
+    return found if len(found) > 1 else grads + found
 
 
 @triton.jit
@@ -58,7 +66,7 @@ def _take(piece: tl.tensor, tokens: tl.tensor, share: tl.tensor, CUT: tl.constex
     return first // CUT.TILES, tl.cdiv(start + count, CUT.TILES), start, start + count
 
 
-@triton.jit(do_not_specialize=["tokens", "share", "pieces"])
+@triton.jit(do_not_specialize=["tokens", "share", "pieces", "fn_rows"])
 def post_kernel(
     x: tl.tensor,
     f: tl.tensor,
@@ -71,6 +79,7 @@ def post_kernel(
     tokens: tl.tensor,
     share: tl.tensor,
     pieces: tl.tensor,
+    fn_rows: tl.tensor,
     N: tl.constexpr,
     CUT: tl.constexpr,
     PARTS: tl.constexpr,
@@ -79,7 +88,7 @@ def post_kernel(
     """out[j] = sum_i comb[i, j] * x[i] + post[j] * f, for x and out [tokens, N, D] and f [tokens, D].
 
     The tiles of all tokens form `pieces` runs of `share`, so that a few long tokens still reach many cores.
-    Where hc_pre follows, PARTS and FN_CUT are for `split_fn`, which then runs here to save decoding a launch.
+    Where hc_pre follows, fn_rows, PARTS and FN_CUT are for `split_fn`, which runs here to save decoding a launch.
     """
     for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
         first, count, start, end = _take(piece, tokens, share, CUT)
@@ -90,7 +99,7 @@ def post_kernel(
             store_tiles(out, first + row, tile, apply_post(sources, post_weights(tables, row, N)), CUT)
     if PARTS is not None:
         # If a quarter of the programs or more got no tile, they do it meanwhile.
-        split_fn(fn, fn_parts, units, pieces if pieces <= tl.num_programs(0) * 3 // 4 else 0, PARTS, FN_CUT)
+        split_fn(fn, fn_parts, units, fn_rows, pieces if pieces <= tl.num_programs(0) * 3 // 4 else 0, PARTS, FN_CUT)
 
 
 @triton.jit(do_not_specialize=["tokens", "share", "pieces"])
@@ -106,13 +115,17 @@ def post_backward_kernel(
     N: tl.constexpr,
     CUT: tl.constexpr,
 ) -> None:
-    """grad_x[i] = sum_j comb[i, j] * grad_out[j] and grad_f = sum_j post[j] * grad_out[j], tiled as `post_kernel`."""
+    """grad_x[i] = sum_j comb[i, j] * grad_out[j] and grad_f = sum_j post[j] * grad_out[j], tiled as `post_kernel`.
+
+    Without comb, the gradient of x is grad_out itself, and grad_x is None.
+    """
     for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
         first, count, start, end = _take(piece, tokens, share, CUT)
         tables = load_post(post, comb, Range(first, count), N, SHARE)
         for work in range(start, end):
             row, tile = work // CUT.TILES, work % CUT.TILES
             given = rows_of(load_streams(grad_out, first + row, tile, N, CUT))
-            grads = source_gradients(given, post_weights(tables, row, N))
-            store_tiles(grad_x, first + row, tile, grads[:N], CUT)
+            grads = post_backward(given, post_weights(tables, row, N))
+            if grad_x is not None:
+                store_tiles(grad_x, first + row, tile, grads[:N], CUT)
             store_tiles(grad_f, first + row, tile, grads[N:], CUT)

@@ -22,10 +22,10 @@ from ...common.streams import weighted_sum
 from ...runtime import INTERPRETED, Buffer, Launch, allocate, buffer, cdiv, empty, plan, programs
 from ...target import dot, widen
 from ..arguments import Sources
-from ..formulas import collapse_backward, norm_backward, source_gradients
+from ..formulas import norm_backward, pre_backward
 from ..shape import Shape
 from .inner_products import Pairing, gather_products, load_rows, source_pairings, store_products
-from .post import load_post, post_weights
+from .post import load_post, post_backward, post_weights
 from .tiles import (
     Cut,
     fresh,
@@ -160,11 +160,11 @@ def _write_gradients(
                 )
                 grad, share = norm_backward(weighted_sum(x, pre), grad, weight, of_dy, of_y)
                 norm_share += share
-            grads = collapse_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, factors + FACTORS.of_x))
+            grads = pre_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, factors + FACTORS.of_x))
             if FUSED is None:
                 store_tiles(tensors.grad_x, token, tile, grads, CUT)
             else:
-                of_sources = source_gradients(grads, post_weights(tables, row, N))
+                of_sources = post_backward(grads, post_weights(tables, row, N))
                 store_tiles(tensors.grad_f, token, tile, of_sources[N:], CUT)
                 store_tiles(tensors.grad_x, token, tile, of_sources[:N], CUT)
                 # The parts come last: they need few buffers, so the next token's loads may start meanwhile.
@@ -185,7 +185,7 @@ def _multiply_by_sources(
     CUT: tl.constexpr,
     FUSED: tl.constexpr,
 ) -> None:
-    """On the cube: the inner products of x and f with the parts of the gradient, over a block's columns."""
+    """On the cube: the inner products of x, unless it is None, and f with the gradient's parts, over a block."""
     OF_X: tl.constexpr = FUSED.OF_X
     OF_F: tl.constexpr = FUSED.OF_F
     BUFFERED: tl.constexpr = _buffered(CUT, STEPS)
@@ -197,10 +197,12 @@ def _multiply_by_sources(
         with_x, with_f = zeros(OF_X.TOKENS * OF_X.LEFT, OF_X.pitch), zeros(OF_X.TOKENS, OF_X.pitch)
         for step in range(STEPS):
             grads = load_operand(grad_parts, Range(row * OF_X.RIGHT, None), step, OF_X.pitch, BUFFERED).T
-            with_x = dot(load_rows(x, rows, tile * STEPS + step, OF_X.TOKENS, OF_X.LEFT, STEPPED), grads, with_x)
+            if x is not None:
+                with_x = dot(load_rows(x, rows, tile * STEPS + step, OF_X.TOKENS, OF_X.LEFT, STEPPED), grads, with_x)
             with_f = dot(load_rows(f, rows, tile * STEPS + step, OF_X.TOKENS, 1, STEPPED), grads, with_f)
         place = tl.cast(tile, tl.int64) * slice_tokens + first + row
-        store_products(of_x, place, with_x, OF_X)
+        if x is not None:
+            store_products(of_x, place, with_x, OF_X)
         store_products(of_f, place, with_f, OF_F)
 
 
@@ -280,6 +282,7 @@ def _plan(
     operands: torch.dtype | None,
     given: bool,
     norm: bool,
+    with_comb: bool,
 ) -> _Plan:
     """`operands` is the dtype in which the cube gets x and f, or None without hc_post. `given` is for grad_out."""
     n, fusion = shape.N, None
@@ -296,7 +299,8 @@ def _plan(
     if fusion and operands:
         parts = (grid, TOKENS.value, fusion.OF_X.RIGHT, tiles.SIZE), operands
         sizes |= {"grad_parts_a": parts, "grad_parts_b": parts}
-        sizes["of_x"] = (tiles.TILES, slice_tokens, fusion.OF_X.stride), torch.float32
+        if with_comb:
+            sizes["of_x"] = (tiles.TILES, slice_tokens, fusion.OF_X.stride), torch.float32
         sizes["of_f"] = (tiles.TILES, slice_tokens, fusion.OF_F.stride), torch.float32
     if norm:
         sizes["norm_shares"] = (slice_tokens // TOKENS.value * VECTOR_CORES.value, shape.D), torch.float32
@@ -315,13 +319,15 @@ def write_stream_gradients(sources: Sources, shape: Shape, **tensors: Tensor | N
     if f is not None:
         # The gradient may have any size, so it cannot be float16 parts. The cube then multiplies float32.
         operands = torch.bfloat16 if x.dtype == f.dtype == torch.bfloat16 else torch.float32
-        tensors |= {"x": x.to(operands), "f": f.to(operands), "post": post, "comb": comb}
+        tensors |= {"x": None if comb is None else x.to(operands), "f": f.to(operands), "post": post, "comb": comb}
     given, norm = tensors["grad_out"] is not None, tensors["norm_weight"] is not None
-    chosen = _plan(x.device, len(x), shape, itemsize, operands, given, norm)
+    chosen = _plan(x.device, len(x), shape, itemsize, operands, given, norm, comb is not None)
     buffers = dict(zip(chosen.buffers, allocate(x, list(chosen.buffers.values())), strict=True))
     chosen.launch.run(**tensors, **buffers)
     if chosen.fusion is None:
         return empty(x, 0), buffers.get("norm_shares")
     pairings = chosen.fusion.OF_X, chosen.fusion.OF_F
-    of_tokens = gather_products(buffers["of_x"], buffers["of_f"], pairings, len(x), chosen.slices, chosen.slice_tokens)
+    of_tokens = gather_products(
+        buffers.get("of_x"), buffers["of_f"], pairings, len(x), chosen.slices, chosen.slice_tokens
+    )
     return of_tokens, buffers.get("norm_shares")

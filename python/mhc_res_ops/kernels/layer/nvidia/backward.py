@@ -35,33 +35,38 @@ def backward(
     grad_y, y_stride, _ = as_streams(grad_y, 1, width)
     grad_out, token_stride, stream_stride = as_streams(grads.out, n, width)
     grad_strides = GradientStrides(y_stride, token_stride, stream_stride)
-    shape = strides.shape(n, width, 0 if fn is None else fn.shape[0], *grad_strides)
+    fn_rows, post_values = (
+        0 if fn is None else fn.shape[0],
+        0 if f is None else n if sources.comb is None else n * n + n,
+    )
+    shape = strides.shape(n, width, fn_rows, *grad_strides)
 
     if stats is None:  # hc_post alone
-        factors, of_gates = None, empty(x, 0)
+        factors, of_gates, of_pre = None, empty(x, 0), None
     else:
         products = empty(x, tokens, 2 * n)
         plan_inner_products(x.device, tokens, shape, strides, y_stride).run(
             grad_y=grad_y, norm_weight=norm_weight, stats=stats, products=products, **inputs
         )
-        factors, of_gates = find_factors(products, 2 * n, stats, grads, weights, options, shape)
+        factors, of_gates, of_pre = find_factors(products, 2 * n, stats, grads, weights, options, shape)
 
     pre_alone = grad_out is None and norm_weight is None
-    launches = plan_streams(x.device, tokens, shape, x.dtype, strides, grad_strides, f is not None, pre_alone)
+    launches = plan_streams(x.device, tokens, shape, x.dtype, strides, grad_strides, fn_rows, post_values, pre_alone)
     prepared = launches.prepare.run(x, fn) if launches.prepare else None
     of_f = _NOTHING if f is None else buffer(f.shape, f.dtype)
-    grad_x, grad_f, through_fn = allocate(x, (buffer(x_shape, x.dtype), of_f, launches.through_fn))
+    of_x = None if fn is None and sources.comb is None else buffer(x_shape, x.dtype)
+    grad_x, grad_f, through_fn = allocate(x, (of_x, of_f, launches.through_fn))
     given = {"grad_out": grad_out, **inputs}
     if fn is not None:
         given.update(grad_y=grad_y, fn=fn, norm_weight=norm_weight, stats=stats, factors=factors)
-    weight_values = (shape.MIXES * n + (norm_weight is not None)) * width
+    weight_values = (fn_rows * n + (norm_weight is not None)) * width
 
     of_runs, of_weights = [], None
     for run in launches.runs:
         if run.borrowed:
             token_partials = grad_x.view(-1)[run.borrowed].view(torch.float32).view(launches.slices, -1)
         else:
-            token_partials = empty(x, launches.slices, 0 if f is None else run.tokens * (n * n + n))
+            token_partials = empty(x, launches.slices, run.tokens * post_values)
         weight_partials = empty(x, run.groups, weight_values)
         written = {"grad_x": grad_x, "grad_f": grad_f, "token_partials": token_partials}
         for chunk in run.chunks:
@@ -79,4 +84,4 @@ def backward(
         of_weights = share if of_weights is None else of_weights.add_(share)
         del token_partials, weight_partials, written, share  # before the next run allocates its own
     assert of_weights is not None
-    return PackedGradients(grad_x, grad_f, _joined(of_runs, n), of_weights, of_gates)
+    return PackedGradients(grad_x, grad_f, _joined(of_runs, n), of_weights, of_gates, of_pre)

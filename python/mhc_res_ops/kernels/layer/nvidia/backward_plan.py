@@ -8,6 +8,7 @@ Many partial sums for post and comb would add to the peak of memory. So the toke
 its partial sums in the part of the gradient of x that later runs have yet to write.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -121,10 +122,11 @@ def plan_streams(
     dtype: torch.dtype,
     strides: SourceStrides,
     grad_strides: GradientStrides,
-    with_post: bool,
+    fn_rows: int,
+    post_values: int,
     pre_alone: bool,
 ) -> StreamPlan:
-    """`pre_alone` says that there is neither a norm nor a gradient of x' to add."""
+    """`post_values` counts a token's post and comb. `pre_alone` says there is no norm, and no gradient of x' to add."""
 
     def fitted(tiling: BackwardTiling) -> BackwardTiling:
         """Slices of more than four streams are too narrow to shrink, so with less shared memory the tiles must."""
@@ -155,32 +157,33 @@ def plan_streams(
             **others,
         )
 
-    whole = _one_launch(shape, dtype.itemsize, with_post, pre_alone)
+    whole = _one_launch(shape, dtype.itemsize, post_values > 0, pre_alone)
     of_fn, of_sources, of_weights = map(fitted, (whole,) * 3 if whole else (THROUGH_FN, OF_SOURCES, OF_WEIGHTS))
     values, slices = shape.N * shape.D, slicing(of_sources).SLICES
     chunk_tokens = max(CHUNK_BYTES // (torch.float32.itemsize * values * of_fn.tokens), 1) * of_fn.tokens
 
     def plan_run(run: range, borrowed: slice | None) -> Run:
-        common = {"first_token": run.start, "tokens": run.stop, "strides": strides, "grad_strides": grad_strides}
-        weights = None
+        common: dict = {"first_token": run.start, "tokens": run.stop, "strides": strides, "grad_strides": grad_strides}
+        weights, of_streams = None, functools.partial(launch, stream_gradients_kernel, fn_rows=fn_rows, **common)
         if not shape.MIXES:
             chunks = [Chunk(None, launch(post_gradients_kernel, of_sources, run, **common))]
         elif whole:
-            chunks = [Chunk(None, launch(stream_gradients_kernel, of_sources, run, JOB=EVERYTHING, **common))]
+            chunks = [Chunk(None, of_streams(of_sources, run, JOB=EVERYTHING))]
         else:
             chunks = [
                 Chunk(
                     launch(through_fn_kernel, of_fn, chunk, tokens=run.stop),
-                    launch(stream_gradients_kernel, of_sources, chunk, JOB=SOURCES_ALONE, **common),
+                    of_streams(of_sources, chunk, JOB=SOURCES_ALONE),
                 )
                 for chunk in (run[first : first + chunk_tokens] for first in range(0, len(run), chunk_tokens))
             ]
-            weights = launch(stream_gradients_kernel, of_weights, run, JOB=WEIGHTS_ALONE, **common)
+            weights = of_streams(of_weights, run, JOB=WEIGHTS_ALONE)
         return Run(len(run), chunks, weights, groups(of_weights, len(run)), borrowed)
 
-    partial = slices * (shape.N + 1) * shape.N * torch.float32.itemsize // dtype.itemsize if with_post else 0
+    # Without comb, the partial sums are too few to borrow memory for.
+    partial = slices * post_values * torch.float32.itemsize // dtype.itemsize if post_values > shape.N else 0
     return StreamPlan(
-        prepare=plan_preparation(device, dtype, shape, slicing(of_fn)) if shape.MIXES else None,
+        prepare=plan_preparation(device, dtype, shape, slicing(of_fn), fn_rows) if shape.MIXES else None,
         runs=[plan_run(*run) for run in _runs(tokens, values, partial, dtype.itemsize, of_fn.tokens)],
         through_fn=None if whole else buffer((min(chunk_tokens, tokens) * values,), torch.float32),
         slices=slices,

@@ -6,21 +6,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common.blocks import load_block
-from ...common.floats import load_scalar
 from ...common.functions import rms_factor
-from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, logits_of, pre_gate
 from ...common.ranges import Range, tile_range
 from ...common.streams import weighted_sum
-from ...common.tuples import padded
 from ...nvidia.handover import counter_of, wait_for, wait_for_all
-from ...target import load_mixes, store_block
-from ..gating import Gating, inverse_rms_of, post_of
+from ..gating import Gating, Results
 from .inputs import StreamStrides
-from .tiles import Place, load_row, load_tiles, store_tiles, tile_place
-
-# Up to this many partial sums for a token's `pre`, each warp reads them all, which saves the barriers between warps.
-_FEW_PARTIALS = tl.constexpr(600)
+from .tiles import Place, load_row, load_tiles, load_weights, store_tiles, tile_place
+from .weights import Gates, find_weights, pre_of_token
 
 
 @dataclass(frozen=True)
@@ -35,104 +28,16 @@ class Spanning:
     LOADS_FIRST: bool  # the tiles are requested before `pre` is found: less latency, for more registers
 
 
-class _Gates(NamedTuple):
-    """What turns mixes into weights."""
-
-    scale: tl.tensor
-    base: tl.tensor
-    iters: tl.tensor
-    gating: Gating
-
-
 class _Span(NamedTuple):
     token: Range
     first_column: tl.tensor
 
 
 @triton.jit
-def _sum_slices(
-    partials: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    SLICES: tl.constexpr,
-    STRIDE: tl.constexpr,
-    MOST: tl.constexpr,
-) -> tl.tensor:
-    """The sum over the slices, STRIDE apart, of the values at `offsets`. At MOST so many are loaded at once."""
-    STEP: tl.constexpr = min(padded(SLICES), max(MOST // offsets.numel, 1))
-    total = tl.zeros((STEP, offsets.numel), tl.float32)
-    for first in range(0, SLICES, STEP):
-        piece = first + tl.arange(0, STEP)[:, None]
-        total += tl.load(partials + piece * STRIDE + offsets[None, :], mask=(piece < SLICES) & mask[None, :], other=0.0)
-    return tl.sum(total, 0)
-
-
-@triton.jit
-def _find_weights(
-    partials: tl.tensor,
-    gates: _Gates,
-    stats: tl.tensor,
-    post: tl.tensor,
-    comb: tl.tensor,
-    rows: Range,
-    SHAPE: tl.constexpr,
-    SUMMED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SLICES: tl.constexpr,
-    DEEPSEEK: tl.constexpr,
-) -> None:
-    """Write the statistics of GROUP of a tile's TOKENS, and but for the head their post and comb."""
-    N: tl.constexpr = SHAPE.N
-    MIXES: tl.constexpr = SHAPE.MIXES
-    STATS: tl.constexpr = SHAPE.stats
-    ROWS: tl.constexpr = padded(MIXES + 1)
-    gating = gates.gating
-    flat, row = tl.arange(0, ROWS * GROUP), tl.arange(0, ROWS)[:, None]
-    offsets = flat if GROUP == TOKENS else flat // GROUP * TOKENS + flat % GROUP
-    sums = _sum_slices(partials, offsets, flat < (MIXES + 1) * GROUP, SLICES, (MIXES + 1) * TOKENS, SUMMED)
-    sums = sums.reshape(ROWS, GROUP)
-    squares = tl.sum(tl.where(row.to(tl.float32) == MIXES, sums, 0.0), 0, keep_dims=True)
-    inverse_rms = inverse_rms_of(squares, SHAPE, gating)
-    token, mix = tl.arange(0, GROUP)[:, None], tl.arange(0, ROWS)[None, :]
-    at = stats + (rows.first + token) * STATS.length + mix
-    tl.store(at, (sums * inverse_rms).T, mask=(token < rows.length) & (mix < MIXES))
-    for k in tl.static_range(tl.constexpr(STATS.inverse_rms), tl.constexpr(STATS.length)):
-        store_block(stats + k, STATS.length, rows, inverse_rms.reshape(1, 1, GROUP), 1, 1)
-    # The mixes are read back as blocks, which is the cheapest way to that layout.
-    tl.debug_barrier()
-    if SHAPE.is_head:
-        mixes = load_block(stats, STATS.length, rows, 1, N, GROUP)
-        pre = pre_gate(head_logits(mixes, load_scalar(gates.scale), gates.base, N), gating.eps)
-        store_block(stats + STATS.pre, STATS.length, rows, pre, 1, N)
-    else:
-        mixes = load_mixes(stats, STATS.length, rows, N, GROUP)
-        logits = logits_of(mixes, load_parameters(gates.scale, gates.base, N, GROUP))
-        store_block(stats + STATS.pre, STATS.length, rows, pre_gate(logits.pre, gating.eps), 1, N)
-        store_block(post, N, rows, post_of(logits.post, gating), 1, N)
-        store_block(comb, N * N, rows, comb_matrix(logits.comb, gates.iters, gating.eps, N, DEEPSEEK), N, N)
-
-
-@triton.jit
-def _pre_of_token(
-    partials: tl.tensor, gates: _Gates, SHAPE: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr
-) -> tl.tuple:
-    """`pre` as scalars. `partials` points at the token's lane."""
-    N: tl.constexpr = SHAPE.N
-    STEP: tl.constexpr = min(padded(SLICES), 32 if SLICES * (N + 1) < _FEW_PARTIALS else 128)  # one warp, or four
-    sums = ()
-    for k in tl.static_range(N + 1):  # the mixes of pre, then the squares
-        total = tl.zeros((STEP,), tl.float32)
-        for first in range(0, SLICES, STEP):
-            piece = first + tl.arange(0, STEP)
-            at = partials + (piece * (SHAPE.MIXES + 1) + (SHAPE.MIXES if k == N else k)) * TOKENS
-            total += tl.load(at, mask=piece < SLICES, other=0.0)
-        sums += (total,)
-    factor = inverse_rms_of(tl.sum(sums[N]), SHAPE, gates.gating) * load_scalar(gates.scale)
-    pre = ()
-    for i in tl.static_range(N):
-        pre += (pre_gate(tl.sum(sums[i]) * factor + load_scalar(gates.base + i), gates.gating.eps),)
-    return pre
+def span_of(first_token: tl.tensor, index: tl.tensor, tokens: tl.tensor, SPANNING: tl.constexpr) -> _Span:
+    """Span number `index`, counted from the start of `first_token`."""
+    token = tile_range(first_token + index // SPANNING.SPANS, tokens, 1)
+    return _Span(token, index % SPANNING.SPANS * (SPANNING.TILES * SPANNING.COLUMNS))
 
 
 @triton.jit
@@ -143,6 +48,18 @@ def _place(span: _Span, tile: tl.tensor, SHAPE: tl.constexpr, SPANNING: tl.const
 
 
 @triton.jit
+def load_held(
+    x: tl.tensor, strides: StreamStrides, span: _Span, SHAPE: tl.constexpr, SPANNING: tl.constexpr
+) -> tl.tuple:
+    """The span's first tiles."""
+    held = ()
+    for k in tl.static_range(SPANNING.HELD + 0):
+        place = _place(span, k, SHAPE, SPANNING, k + 1)
+        held += (load_tiles(x, strides.token, strides.stream, place, SHAPE.N, SHAPE, LAST_USE=True),)
+    return held
+
+
+@triton.jit
 def _times_norm_weight(total: tl.tensor, norm_weight: tl.tensor, place: Place) -> tl.tensor:
     if norm_weight is not None:
         total *= load_row(norm_weight, place)
@@ -150,7 +67,7 @@ def _times_norm_weight(total: tl.tensor, norm_weight: tl.tensor, place: Place) -
 
 
 @triton.jit
-def _collapse(
+def collapse_span(
     x: tl.tensor,
     strides: StreamStrides,
     held: tl.tuple,
@@ -186,6 +103,7 @@ def _collapse(
 @triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups", "iters"])
 def collapse_kernel(
     x: tl.tensor,
+    given_pre: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
     norm_weight: tl.tensor,
@@ -193,6 +111,7 @@ def collapse_kernel(
     counters: tl.tensor,
     stats: tl.tensor,
     y: tl.tensor,
+    next_pre: tl.tensor,
     post: tl.tensor,
     comb: tl.tensor,
     tokens: tl.tensor,
@@ -220,13 +139,14 @@ def collapse_kernel(
 
     Each of that kernel's tiles has two kinds of programs here. The first few find the weights of GROUP tokens each.
     Each of the others collapses one span of one token, and sums the few partials for `pre` itself, so that it need not
-    wait for Sinkhorn. EARLY and BATCH are those of the first pass.
+    wait for Sinkhorn. In the shifted layer it reads given_pre [tokens, N] instead, and the finders write next_pre.
+    EARLY and BATCH are those of the first pass.
     """
     SPANS: tl.constexpr = SPANNING.SPANS
-    HELD: tl.constexpr = SPANNING.HELD
     FINDERS: tl.constexpr = TOKENS // GROUP
     PROGRAMS: tl.constexpr = FINDERS + TOKENS * SPANS  # for a tile
-    gates = _Gates(scale, base, iters, Gating(eps, inner_eps, outer_eps, post_scale, post_eps))
+    gates = Gates(scale, base, iters, Gating(eps, inner_eps, outer_eps, post_scale, post_eps))
+    results = Results(stats, next_pre, post, comb)
     for work in range(tl.program_id(0), tiles * PROGRAMS, tl.num_programs(0)):
         tile, index = work // PROGRAMS, work % PROGRAMS - FINDERS  # of a span, or negative for a finder
         if BATCH:
@@ -238,18 +158,18 @@ def collapse_kernel(
         if index < 0:
             group = tile_range((first_tile + tile) * FINDERS + index + FINDERS, tokens, GROUP)
             lanes = partial + (index + FINDERS) * GROUP
-            _find_weights(
-                lanes, gates, stats, post, comb, group, SHAPE, SPANNING.SUMMED, TOKENS, GROUP, SLICES, DEEPSEEK
+            find_weights(
+                lanes, gates, given_pre, results, group, SHAPE, SPANNING.SUMMED, TOKENS, GROUP, SLICES, DEEPSEEK
             )
         if (index >= 0) & (index < rows.length * SPANS):
-            token = tile_range(rows.first + index // SPANS, tokens, 1)
-            span, held = _Span(token, index % SPANS * (SPANNING.TILES * SPANNING.COLUMNS)), ()
-            for k in tl.static_range(HELD):
-                place = _place(span, k, SHAPE, SPANNING, k + 1)
-                held += (load_tiles(x, strides.token, strides.stream, place, SHAPE.N, SHAPE, LAST_USE=True),)
-            if SPANNING.LOADS_FIRST:  # or the assembler puts those loads off until it has the weights
-                tl.debug_barrier()
-            pre = _pre_of_token(partial + index // SPANS, gates, SHAPE, TOKENS, SLICES)
-            _collapse(x, strides, held, pre, norm_weight, norm_eps, y, span, SHAPE, SPANNING)
+            span = span_of(rows.first, index, tokens, SPANNING)
+            held = load_held(x, strides, span, SHAPE, SPANNING)
+            if given_pre is not None:
+                pre = load_weights(given_pre, SHAPE.N, span.token, SHAPE.N, 1)
+            else:
+                if SPANNING.LOADS_FIRST:  # or the assembler puts those loads off until it has the weights
+                    tl.debug_barrier()
+                pre = pre_of_token(partial + index // SPANS, gates, SHAPE, TOKENS, SLICES)
+            collapse_span(x, strides, held, pre, norm_weight, norm_eps, y, span, SHAPE, SPANNING)
     if BATCH and tl.program_id(0) == tl.num_programs(0) - 1:
         wait_for_all()  # so that the end of this kernel is also the end of the first pass

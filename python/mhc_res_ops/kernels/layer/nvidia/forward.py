@@ -69,6 +69,7 @@ class ForwardPlan(NamedTuple):
     buffers: list[Buffer | None]  # the Outputs, the partial sums and the counters
     prepare: Preparation | None
     chunks: list[Chunk]
+    has_matrix: bool
 
 
 def _tiling(shape: Shape, itemsize: int, with_post: bool, decode: bool) -> ForwardTiling:
@@ -84,7 +85,7 @@ def _tiling(shape: Shape, itemsize: int, with_post: bool, decode: bool) -> Forwa
     return FLOAT32 if itemsize == 4 else POST_PRE if with_post else PRE
 
 
-def _spanning(shape: Shape, itemsize: int, tiling: ForwardTiling, norm: bool, decode: bool) -> tuple[Spanning, int]:
+def spanning_of(shape: Shape, itemsize: int, tiling: ForwardTiling, norm: bool, decode: bool) -> tuple[Spanning, int]:
     """The second pass's tiles and warps. Many short tokens get fewer warps each, so that more fit a multiprocessor."""
     # A column's room in the registers, in 16-bit values. A value that is loaded alone fills a register.
     size = shape.N * (itemsize // 2 if shape.ALIGN > 1 else 2)
@@ -102,14 +103,14 @@ def _plan(
     device: torch.device,
     dtype: torch.dtype,
     x_shape: torch.Size,
-    mixes: int,
+    fn_rows: int,
     strides: SourceStrides,
     with_post: bool,
     norm: bool,
     options: Options,
 ) -> ForwardPlan:
     tokens, n, width = x_shape[:-2].numel(), x_shape[-2], x_shape[-1]
-    shape, decode = strides.shape(n, width, mixes), tokens <= MOST_DECODED
+    shape, decode = strides.shape(n, width, fn_rows), tokens <= MOST_DECODED
     tiling, early = _tiling(shape, dtype.itemsize, with_post, decode), handover.available(device)
     slicing = slicing_of(
         device,
@@ -120,7 +121,7 @@ def _plan(
         side_by_side=with_post or (dtype == torch.float32 and n <= 4),  # where tiles are computed, not just loaded
         paired=True,
     )
-    spanning, warps = _spanning(shape, dtype.itemsize, tiling, norm, decode)
+    spanning, warps = spanning_of(shape, dtype.itemsize, tiling, norm, decode)
     # Many short tokens keep a multiprocessor busy even beside programs that take long.
     group = max(tiling.group, 16) if warps == 1 and not with_post else tiling.group
     batch, all_tiles = tiling.batch if early else 0, cdiv(tokens, tiling.tokens)
@@ -139,6 +140,7 @@ def _plan(
             groups * slicing.SLICES,
             early=batch > 0,
             registers=tiling.registers if norm else None,
+            fn_rows=fn_rows,
             strides=strides,
             SLICING=slicing,
             STAGES=tiling.stages,
@@ -164,14 +166,15 @@ def _plan(
 
     batches = all_tiles if batch else 0  # at most
     described = (
-        *describe_outputs(x_shape, dtype, mixes, with_post),
-        ((chunk_tiles * slicing.SLICES * (mixes + 1) * tiling.tokens,), torch.float32),
+        *describe_outputs(x_shape, dtype, fn_rows, with_post, options.shifted),
+        ((chunk_tiles * slicing.SLICES * (shape.MIXES + 1) * tiling.tokens,), torch.float32),
         ((batches,), torch.int32) if batches else None,
     )
     return ForwardPlan(
         buffers=[each and buffer(*each) for each in described],
-        prepare=None if decode else plan_preparation(device, dtype, shape, slicing, batches),
+        prepare=None if decode else plan_preparation(device, dtype, shape, slicing, fn_rows, batches),
         chunks=[chunk(first_tile) for first_tile in range(0, all_tiles, chunk_tiles)],
+        has_matrix=fn_rows > 2 * n,
     )
 
 
@@ -183,14 +186,16 @@ def post(sources: Sources) -> Tensor:
     return out
 
 
-def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]:
+def pre(sources: Sources, weights: Weights, options: Options, given_pre: Tensor | None = None) -> tuple[Any, ...]:
     shape = sources.x.shape
     (x, f, post, comb), strides = readable(sources, shape[-2], shape[-1])
     fn, scale, base, norm_weight = weights.contiguous()
     assert base is not None  # it has a value for each mix
     with_post, norm = f is not None, norm_weight is not None
-    buffers, prepare, chunks = _plan(x.device, x.dtype, shape, base.numel(), strides, with_post, norm, options)
-    out, y, next_post, next_comb, stats, partials, counters = allocate(x, buffers)
+    buffers, prepare, chunks, has_matrix = _plan(
+        x.device, x.dtype, shape, base.numel(), strides, with_post, norm, options
+    )
+    out, y, next_pre, next_post, next_comb, stats, partials, counters = allocate(x, buffers)
     prepared = prepare.run(x, fn, counters) if prepare else None
     for project, collapse in chunks:
         project.run(
@@ -198,6 +203,7 @@ def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]
         )
         collapse.run(
             x=out if with_post else x,
+            given_pre=given_pre,
             scale=scale,
             base=base,
             norm_weight=norm_weight,
@@ -205,7 +211,8 @@ def pre(sources: Sources, weights: Weights, options: Options) -> tuple[Any, ...]
             counters=counters,
             stats=stats,
             y=y,
+            next_pre=next_pre,
             post=next_post,
-            comb=next_comb,
+            comb=next_comb if has_matrix else None,
         )
-    return out, y, next_post, next_comb, stats
+    return out, y, next_pre, next_post, next_comb, stats

@@ -25,8 +25,8 @@ class SourceStrides(NamedTuple):
     post: int = 0
     comb: int = 0
 
-    def shape(self, n: int, width: int, mixes: int, *other_strides: int) -> Shape:
-        return shape_of(n, width, mixes, self.token, self.stream, self.f, *other_strides)
+    def shape(self, n: int, width: int, fn_rows: int, *other_strides: int) -> Shape:
+        return shape_of(n, width, fn_rows, self.token, self.stream, self.f, *other_strides)
 
 
 class GradientStrides(NamedTuple):
@@ -56,12 +56,12 @@ def _contiguous_strides(n: int, width: int, with_post: bool) -> SourceStrides:
 def readable(sources: Sources, n: int, width: int) -> tuple[Sources, SourceStrides]:
     """The sources, copied where need be, and their strides."""
     x, f, post, comb = sources
-    if f is None or post is None or comb is None:
+    if f is None or post is None:
         if x.is_contiguous():  # the usual case, in the least time
             return sources, _contiguous_strides(n, width, False)
         x, token, stream = as_streams(x, n, width)
         return Sources(x), SourceStrides(token, stream)
-    if x.is_contiguous() and f.is_contiguous() and post.is_contiguous() and comb.is_contiguous():
+    if x.is_contiguous() and f.is_contiguous() and post.is_contiguous() and (comb is None or comb.is_contiguous()):
         return sources, _contiguous_strides(n, width, True)
     (x, token, stream), (f, f_stride, _) = as_streams(x, n, width), as_streams(f, 1, width)
     (post, post_stride), (comb, comb_stride) = as_rows(post, n), as_rows(comb, n * n)

@@ -83,13 +83,19 @@ def apart(wide: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _split(
-    fn: tl.tensor, piece: tl.tensor, row: tl.tensor, STREAMS: tl.constexpr, SHAPE: tl.constexpr, SLICING: tl.constexpr
+    fn: tl.tensor,
+    fn_rows: tl.tensor,
+    piece: tl.tensor,
+    row: tl.tensor,
+    STREAMS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    SLICING: tl.constexpr,
 ) -> FnSlice:
     """The rows `row` [rows, 1] of the operands of slice number `piece`, beside streams of the dtype STREAMS."""
     column = piece * SLICING.COLUMNS + tl.arange(0, SLICING.COLUMNS)[None, :]
     # With eight rows of each part in turn, a thread of the product holds both parts of its mixes.
     mix, is_high = row // 16 * 8 + row % 8 if SLICING.PAIRED else row, row % 16 < 8
-    at, mask = fn + mix * (SHAPE.N * SHAPE.D) + column, (mix < SHAPE.MIXES) & (column < SHAPE.D)
+    at, mask = fn + mix * (SHAPE.N * SHAPE.D) + column, (mix < fn_rows) & (column < SHAPE.D)
     tiles = [tile.to(tl.float32) for tile in load_streams(at, SHAPE.D, mask, SHAPE.N)]
     if SLICING.SIDE_BY_SIDE:
         tiles = (side_by_side(tiles),)
@@ -139,10 +145,11 @@ def load_fn_slice(
     STREAMS: tl.constexpr,
     SHAPE: tl.constexpr,
     SLICING: tl.constexpr,
+    fn_rows: tl.tensor = 0,
 ) -> FnSlice:
-    """From `prepared`, unless that is None."""
+    """From `prepared`; or, if that is None, from the `fn_rows` of fn."""
     row = tl.arange(0, SLICING.height)[:, None]
-    operands, units = _split(fn, piece, row, STREAMS, SHAPE, SLICING)
+    operands, units = _split(fn, fn_rows, piece, row, STREAMS, SHAPE, SLICING)
     if prepared is not None:  # only their shapes are used, so the compiler drops the splitting
         loaded = ()
         for i in tl.static_range(len(operands)):
@@ -156,18 +163,19 @@ def load_fn_slice(
     return FnSlice(operands, units)
 
 
-@triton.jit(do_not_specialize=["batches"])
+@triton.jit(do_not_specialize=["fn_rows", "batches"])
 def prepare_kernel(
     x: tl.tensor,
     fn: tl.tensor,
     prepared: tl.tensor,
     counters: tl.tensor,
+    fn_rows: tl.tensor,
     batches: tl.tensor,
     SHAPE: tl.constexpr,
     SLICING: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """prepared = the operands of every slice of fn [MIXES, N * D], beside streams of x's dtype, BAND rows at a time.
+    """prepared = the operands of every slice of fn [fn_rows, N * D], beside streams of x's dtype, BAND rows at once.
 
     Before a handover it also clears the `counters` [batches], which saves a launch.
     """
@@ -176,7 +184,7 @@ def prepare_kernel(
     BANDS: tl.constexpr = SLICING.height // BAND
     for work in range(tl.program_id(0), SLICING.SLICES * BANDS, tl.num_programs(0)):
         piece, row = work // BANDS, work % BANDS * BAND + tl.arange(0, BAND)[:, None]
-        operands, units = _split(fn, piece, row, x.dtype.element_ty, SHAPE, SLICING)
+        operands, units = _split(fn, fn_rows, piece, row, x.dtype.element_ty, SHAPE, SLICING)
         if SLICING.SCALED:
             tl.store(_units_place(prepared, piece, row, SLICING), units)
         for i in tl.static_range(len(operands)):
@@ -200,11 +208,11 @@ class Preparation:
 
 
 def plan_preparation(
-    device: torch.device, streams: torch.dtype, shape: Shape, slicing: Slicing, batches: int = 0
+    device: torch.device, streams: torch.dtype, shape: Shape, slicing: Slicing, fn_rows: int, batches: int = 0
 ) -> Preparation:
     band = min(floor_pow2(PREPARED_VALUES // slicing.LENGTH), slicing.height)
     grid = programs(slicing.SLICES * slicing.height // band, device)
-    launch = Launch(prepare_kernel, grid, batches=batches, SHAPE=shape, SLICING=slicing, BAND=band)
+    launch = Launch(prepare_kernel, grid, fn_rows=fn_rows, batches=batches, SHAPE=shape, SLICING=slicing, BAND=band)
     parts = 3 if streams == torch.float32 and not slicing.SCALED else 2
     row = slicing.LENGTH + 2 * slicing.SCALED  # a unit takes the room of two values
     dtype = torch.float16 if slicing.SCALED else torch.bfloat16

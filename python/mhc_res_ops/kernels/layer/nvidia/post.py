@@ -39,7 +39,7 @@ def post_kernel(
 
 @plan
 def plan_post(device: torch.device, tokens: int, n: int, width: int, strides: SourceStrides) -> Launch:
-    shape = strides.shape(n, width, mixes=0)
+    shape = strides.shape(n, width, fn_rows=0)
     columns = min(COLUMNS, most_columns(shape))
     grid = programs(tokens * cdiv(width, columns), device)
     return Launch(post_kernel, grid, warps=WARPS, tokens=tokens, strides=strides, SHAPE=shape, COLUMNS=columns)

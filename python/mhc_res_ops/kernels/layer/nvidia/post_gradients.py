@@ -29,17 +29,19 @@ def post_backward(
     token_partials[piece] gets this slice's share in the gradients of comb, then post, for a `run` of tokens.
     """
     N: tl.constexpr = len(grads)
+    COMB: tl.constexpr = len(weights) - N  # its values, or none for the identity
     in_run = Range(rows.first - run.first, rows.length)
-    partial = token_partials + piece * tl.cast(run.length, tl.int64) * (N * N + N)
-    grad_x, grad_comb = (), ()
-    for i in tl.static_range(N):  # a source at a time, which takes the fewest registers
+    partial = token_partials + piece * tl.cast(run.length, tl.int64) * (COMB + N)
+    grad_x, grad_comb = () if COMB else grads, ()
+    for i in tl.static_range(COMB // N):  # a source at a time, which takes the fewest registers
         grad_x += source_gradients(grads, weights[i * N : (i + 1) * N])
         for j in tl.static_range(N):
             grad_comb += (tl.sum(widen(tiles[i]) * grads[j], 1),)
-    store_tiles(grad_f, place, source_gradients(grads, weights[N * N :]), SHAPE)
-    store_weights(partial, N * N, in_run, grad_comb)
+    store_tiles(grad_f, place, source_gradients(grads, weights[COMB:]), SHAPE)
+    if COMB:
+        store_weights(partial, COMB, in_run, grad_comb)
     grad_post = [tl.sum(widen(tiles[N]) * grad, 1) for grad in grads]
-    store_weights(partial + tl.cast(run.length, tl.int64) * (N * N), N, in_run, grad_post)
+    store_weights(partial + tl.cast(run.length, tl.int64) * COMB, N, in_run, grad_post)
     return grad_x
 
 
@@ -67,7 +69,8 @@ def post_gradients_kernel(
 ) -> None:
     """`post_backward` for the tokens from `first_token` up to `tokens`, with grad_out [tokens, N, D].
 
-    A tile is one token's slice for one warp, so that its sums need no shared memory.
+    A tile is one token's slice for one warp, so that its sums need no shared memory. Without comb, the gradient of x
+    is grad_out itself, and grad_x is None.
     """
     sources, run = Sources(x, f, post, comb), Range(first_token, tokens - first_token)
     for work in range(tl.program_id(0), groups * SLICING.SLICES, tl.num_programs(0)):
@@ -80,4 +83,5 @@ def post_gradients_kernel(
             given = load_tiles(grad_out, grad_strides.token, grad_strides.stream, place, SHAPE.N, SHAPE)
             grads = [grad.to(tl.float32) for grad in given]
             grads = post_backward(inputs, weights, grads, grad_f, token_partials, piece, run, rows, place, SHAPE)
-            store_tiles(grad_x, place, grads, SHAPE)
+            if grad_x is not None:
+                store_tiles(grad_x, place, grads, SHAPE)

@@ -45,7 +45,7 @@ def _project(fn: FnSlice, streams: tl.tuple, squares: tl.tensor, SLICING: tl.con
     return tl.sum(products.reshape(SLICING.ROWS // 8, 2, 8, TOKENS), 1).reshape(SLICING.ROWS, TOKENS)
 
 
-@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups"])
+@triton.jit(do_not_specialize=["tokens", "first_tile", "tiles", "groups", "fn_rows"])
 def project_kernel(
     x: tl.tensor,
     f: tl.tensor,
@@ -60,6 +60,7 @@ def project_kernel(
     first_tile: tl.tensor,
     tiles: tl.tensor,
     groups: tl.tensor,
+    fn_rows: tl.tensor,
     strides: SourceStrides,
     SHAPE: tl.constexpr,
     SLICING: tl.constexpr,
@@ -84,7 +85,7 @@ def project_kernel(
     row, lane = tl.arange(0, SLICING.ROWS)[:, None], tl.arange(0, TOKENS)
     for work in range(tl.program_id(0), groups * SLICES, tl.num_programs(0)):
         piece = work % SLICES
-        fn_slice = load_fn_slice(fn, prepared, piece, x.dtype.element_ty, SHAPE, SLICING)
+        fn_slice = load_fn_slice(fn, prepared, piece, x.dtype.element_ty, SHAPE, SLICING, fn_rows)
         patience, group = tl.cast(PATIENCE, tl.int32), work // SLICES
         step = 0
         for tile in tl.range(group, tiles, groups, num_stages=STAGES):

@@ -13,7 +13,7 @@ from ...common.ranges import Range, tile_range
 from ...common.streams import added, weighted_sum
 from ...common.tuples import filled
 from ..arguments import Sources
-from ..formulas import apply_post, collapse_backward, norm_backward
+from ..formulas import apply_post, norm_backward, pre_backward
 from .inputs import GradientStrides, SourceStrides
 from .operands import apart, load_fn_slice, side_by_side
 from .post_gradients import post_backward
@@ -44,19 +44,24 @@ EVERYTHING, SOURCES_ALONE, WEIGHTS_ALONE = Job(True, True), Job(True, False), Jo
 
 @triton.jit
 def _store_weight_gradients(
-    share: tl.tensor, grad_fn: tl.tensor, grad_norm: tl.tensor, first_column: tl.tensor, SHAPE: tl.constexpr
+    share: tl.tensor,
+    grad_fn: tl.tensor,
+    grad_norm: tl.tensor,
+    fn_rows: tl.tensor,
+    first_column: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> None:
     """A slice of the gradient of fn, which comes transposed, then of norm_weight's unless that is None."""
     tiles = apart(grad_fn.T, SHAPE.N)
     row, column = tl.arange(0, tiles[0].shape[0])[:, None], first_column + tl.arange(0, tiles[0].shape[1])
     for i in tl.static_range(len(tiles)):
         at = share + row * (SHAPE.N * SHAPE.D) + i * SHAPE.D + column[None, :]
-        tl.store(at, tiles[i], mask=(row < SHAPE.MIXES) & (column[None, :] < SHAPE.D))
+        tl.store(at, tiles[i], mask=(row < fn_rows) & (column[None, :] < SHAPE.D))
     if grad_norm is not None:
-        tl.store(share + SHAPE.MIXES * SHAPE.N * SHAPE.D + column, tl.sum(grad_norm, 0), mask=column < SHAPE.D)
+        tl.store(share + fn_rows * (SHAPE.N * SHAPE.D) + column, tl.sum(grad_norm, 0), mask=column < SHAPE.D)
 
 
-@triton.jit(do_not_specialize=["first_token", "tokens", "first_tile", "tiles", "groups"])
+@triton.jit(do_not_specialize=["first_token", "tokens", "first_tile", "tiles", "groups", "fn_rows"])
 def stream_gradients_kernel(
     x: tl.tensor,
     f: tl.tensor,
@@ -79,6 +84,7 @@ def stream_gradients_kernel(
     first_tile: tl.tensor,
     tiles: tl.tensor,
     groups: tl.tensor,
+    fn_rows: tl.tensor,
     strides: SourceStrides,
     grad_strides: GradientStrides,
     SHAPE: tl.constexpr,
@@ -93,7 +99,7 @@ def stream_gradients_kernel(
     group's share of the gradient of fn, then of norm_weight. With both jobs a program also multiplies by its `prepared`
     slice of fn. With the sources alone it reads that product from `through_fn`.
 
-    An input that the call does not have is None: f with post and comb, grad_out, or norm_weight.
+    An input that the call does not have is None: f with post, comb, grad_out, or norm_weight.
     """
     N: tl.constexpr = SHAPE.N
     COLUMNS: tl.constexpr = SLICING.COLUMNS
@@ -133,7 +139,7 @@ def stream_gradients_kernel(
                 y = weighted_sum(streams, pre)
                 dy, norm_share = norm_backward(y, dy, load_row(norm_weight, place), of_dy, of_y)
             if JOB.SOURCES:
-                grads = collapse_backward(streams, pre, dy, grads, of_x)
+                grads = pre_backward(streams, pre, dy, grads, of_x)
                 if grad_out is not None:
                     grads = added(grads, given)
             if JOB.WEIGHTS:
@@ -147,6 +153,7 @@ def stream_gradients_kernel(
                     )
                 store_tiles(grad_x, place, grads, SHAPE)
         if JOB.WEIGHTS:
-            SIZE: tl.constexpr = SHAPE.MIXES * N * SHAPE.D + (0 if norm_weight is None else SHAPE.D)
-            share = weight_partials + tl.cast(group, tl.int64) * SIZE
-            _store_weight_gradients(share, grad_fn, None if norm_weight is None else grad_norm, piece * COLUMNS, SHAPE)
+            share = weight_partials + tl.cast(group, tl.int64) * (fn_rows * N + (norm_weight is not None)) * SHAPE.D
+            _store_weight_gradients(
+                share, grad_fn, None if norm_weight is None else grad_norm, fn_rows, piece * COLUMNS, SHAPE
+            )

@@ -127,7 +127,7 @@ def load_post_weights(
     sources: Sources, strides: SourceStrides, rows: Range, N: tl.constexpr, TOKENS: tl.constexpr
 ) -> tl.tuple:
     """The `weights` of `apply_post`."""
-    comb = load_weights(sources.comb, strides.comb, rows, N * N, TOKENS)
+    comb = () if sources.comb is None else load_weights(sources.comb, strides.comb, rows, N * N, TOKENS)
     return comb + load_weights(sources.post, strides.post, rows, N, TOKENS)
 
 

@@ -9,8 +9,8 @@ cd "$(dirname "$0")"
 
 case $* in
   "" | check) mode=check ;;
-  test) mode=test selection="not exhaustive and not release" ;;
-  "test all") mode=test selection="not release" ;;
+  test) mode=test everything=false selection="not exhaustive and not release" ;;
+  "test all") mode=test everything=true selection="not release" ;;
   *) echo "usage: bash build.sh [test [all]]" >&2 && exit 2 ;;
 esac
 
@@ -107,9 +107,9 @@ wait $!
 "$python" -m mypy
 run_tests tests
 run_tests tests/nvidia
-if [[ $selection != *exhaustive* ]]; then
+if $everything; then
   # Megatron-Core has no wheel for a Python before 3.12, and what the tests use of it is plain Python.
-  [[ -d .venv-stacks/megatron ]] || install --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python \
+  [[ -d .venv-stacks/nemo_automodel ]] || install --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python \
     --target .venv-stacks --requirement tests/stacks/requirements.txt
   PYTHONPATH=.venv-stacks run_tests tests/stacks --numprocesses 0 -p no:huggingface_hub # its plugin is newer than theirs
 fi

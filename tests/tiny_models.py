@@ -22,6 +22,25 @@ SHARED = {
     "pad_token_id": None,
     "eos_token_id": None,
 }
+VISION = {
+    "depth": 1,
+    "num_heads": 1,
+    "patch_size": 2,
+    "out_hidden_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+}
+HY4 = {
+    "intermediate_size": 32,
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 16,
+    "v_head_dim": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "mlp_layer_types": ["dense", "sparse"],
+    "hc_magnitude": 1.5,
+    "bos_token_id": None,
+}
 
 
 def deepseek_v4(**changes):
@@ -55,10 +74,19 @@ def glm5_next(**changes):
         "layer_types": ["linear_attention", "full_attention"],
         "mlp_layer_types": ["dense", "sparse"],
     }
-    vision = {"depth": 1, "num_heads": 1, "patch_size": 2, "out_hidden_size": 32}
-    vision |= dict.fromkeys(["hidden_size", "intermediate_size", "projection_intermediate_size"], 16)
+    vision = VISION | {"projection_intermediate_size": 16}
     config = transformers.Glm5NextConfig(text_config=SHARED | options | changes, vision_config=vision)
     return transformers.Glm5NextForConditionalGeneration(config)
+
+
+def hy_v4(**changes):
+    return transformers.HYV4ForCausalLM(transformers.HYV4Config(**SHARED | HY4 | changes))
+
+
+def hy_v4_vl(**changes):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    config = transformers.HYV4VLConfig(text_config=SHARED | HY4 | rope | changes, vision_config=VISION)
+    return transformers.HYV4VLForConditionalGeneration(config)
 
 
 def shaken(model):

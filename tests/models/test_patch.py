@@ -8,15 +8,18 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from comparison import assert_same_results
 from mhc_res_ops import patch
 from mhc_res_ops.cli.compare import relative_error
 from support import DEVICE, assert_same_bits, python
-from tiny_models import VOCABULARY, deepseek_v4, glm5_next, shaken
+from tiny_models import VOCABULARY, deepseek_v4, glm5_next, hy_v4, hy_v4_vl, shaken
 
 IDS = torch.randint(VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+HY4_CALLS = [*["hc_pre", "hc_post_pre", "hc_post"] * 2, "hc_head"]
 PLAIN_CALLS = {
     deepseek_v4: ["hc_pre", "hc_post_pre", "hash_topk", "hc_post", "hc_pre", "hc_post_pre", "hc_post", "hc_head"],
     glm5_next: ["hc_pre", "hc_post_pre", "hc_post"] * 2,
+    **dict.fromkeys([hy_v4, hy_v4_vl], HY4_CALLS),
 }
 
 
@@ -26,7 +29,10 @@ def template(family):
     return shaken(family()).to(DEVICE)
 
 
-@pytest.fixture(params=[deepseek_v4, glm5_next], ids=lambda family: family.__name__)
+@pytest.fixture(
+    params=[deepseek_v4, glm5_next, hy_v4, pytest.param(hy_v4_vl, marks=pytest.mark.exhaustive)],
+    ids=lambda family: family.__name__,
+)
 def family(request):
     return request.param
 
@@ -84,11 +90,7 @@ def step(model, ids=IDS):
 
 
 def assert_same_step(patched, stock, ids=IDS):
-    (logits, grads), (expected_logits, expected_grads) = step(patched, ids), step(stock, ids)
-    torch.testing.assert_close(logits, expected_logits, rtol=0, atol=1e-4)
-    assert grads.keys() == expected_grads.keys()
-    for name, grad in grads.items():
-        assert relative_error(grad, expected_grads[name]) < 5e-3, name
+    assert_same_results(step(patched, ids), step(stock, ids))
 
 
 def assert_same_logits(patched, stock):
@@ -122,8 +124,8 @@ def test_only_that_instance_runs_the_fused_ops_and_twice_is_once(family, patched
 def test_hidden_states_and_router_logits(patched, stock):
     ours, expected = (model(IDS, output_hidden_states=True, output_router_logits=True) for model in (patched, stock))
     assert (len(ours.hidden_states), len(ours.router_logits)) == (3, 1)
-    for name in "hidden_states", "router_logits", "aux_loss":
-        torch.testing.assert_close(ours[name], expected[name], rtol=0, atol=1e-4)
+    for name in "hidden_states", "router_logits", "aux_loss":  # Hy4 has no aux_loss
+        torch.testing.assert_close(getattr(ours, name), getattr(expected, name), rtol=0, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
@@ -177,12 +179,13 @@ def test_bfloat16_is_as_close_to_float32_as_stock(patched, stock, how):
 
 
 @pytest.mark.parametrize("name", ["attn_hc", "ffn_hc", "input_layernorm", "post_attention_layernorm"])
-def test_hooks_see_what_they_see_in_stock(deepseek, name):
-    patched, seen = patch(copy.deepcopy(deepseek)), []
-    for model in patched, deepseek:
+@pytest.mark.parametrize("family", [deepseek_v4, hy_v4], ids=lambda family: family.__name__)
+def test_hooks_see_what_they_see_in_stock(patched, stock, name):
+    seen = []
+    for model in patched, stock:
         module = layers(model)[0].get_submodule(name)
         module.register_forward_hook(lambda _, args, output: seen.append((args, output)))
-    assert_same_step(patched, deepseek)
+    assert_same_step(patched, stock)
     torch.testing.assert_close(*seen, rtol=0, atol=1e-4)
 
 
@@ -290,7 +293,7 @@ def test_refusal_changes_nothing(deepseek, spoil, error, message):
 
 
 def test_unknown_models_are_refused():
-    with pytest.raises(TypeError, match=r"DeepSeek-V4 or GLM5-Next from transformers, .* got Linear"):
+    with pytest.raises(TypeError, match=r"DeepSeek-V4, GLM5-Next or Hy4 from transformers, .* got Linear"):
         patch(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         patch("deepseek-ai/DeepSeek-V4-Flash")

@@ -133,6 +133,7 @@ def _layer_large():
         yield Call(op, 20001, BF16, {"n": 4, "width": 1024}, norm=op != "hc_head")
     # Several chunks of tokens, with partial sums in borrowed memory that starts at an odd place.
     yield Call("hc_post", 20000, BF16, {"n": 7, "width": 1023})
+    yield Call("hc_post", 250001, BF16, {"n": 6, "width": 3})
     yield Call("hc_post_pre", 20001, BF16, {"n": 7, "width": 1023})
 
 

@@ -1,4 +1,4 @@
-"""Switches the models of transformers, torchtitan and Megatron-Core to the ops.
+"""Switches the models of transformers, torchtitan, Megatron-Core and NeMo Automodel to the ops.
 
 Each model family has a file here with subclasses of its stock modules, and `patch` gives a model's modules those
 classes. A subclass keeps the stock name, by which device maps and FSDP policies find a layer. It holds no state of its
@@ -17,17 +17,24 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 FAMILIES = {
     "transformers.models.deepseek_v4.modeling_deepseek_v4": "deepseek_v4",
     "transformers.models.glm5_next.modeling_glm5_next": "glm5_next",
+    "transformers.models.hy_v4.modeling_hy_v4": "hy_v4",
+    "transformers.models.hy_v4_vl.modeling_hy_v4_vl": "hy_v4_vl",
+    "nemo_automodel.components.models.deepseek_v41.layers": "nemo",
     "torchtitan.models.deepseek_v4.mhc": "torchtitan",
     "megatron.core.transformer.hyper_connection": "megatron",
 }
-_KNOWN = "a DeepSeek-V4 or GLM5-Next from transformers, or have the hyper-connections of torchtitan or Megatron-Core"
+_KNOWN = (
+    "a DeepSeek-V4, GLM5-Next or Hy4 from transformers, "
+    "or have the hyper-connections of torchtitan, Megatron-Core or NeMo Automodel"
+)
 
 
 def patch(model: Model) -> Model:
     """Switch a model's hyper-connections to these ops, in place, and return it.
 
-    It takes transformers' DeepSeek-V4 and GLM5-Next, torchtitan's DeepSeek-V4, and Megatron-Core's models with mHC.
-    Only this instance changes, and its `state_dict` does not. A second call does nothing. On an error nothing changes.
+    It takes transformers' DeepSeek-V4, GLM5-Next and Hy4, torchtitan's DeepSeek-V4, Megatron-Core's models with mHC,
+    and NeMo Automodel's DeepSeek-V4.1. Only this instance changes, and its `state_dict` does not. A second call does
+    nothing. On an error nothing changes.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -8,8 +8,8 @@ from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from ..ops.hash_topk import check_routing_table, hash_topk
-from ..ops.layer import hc_head, hc_post
-from .hyper_connection import Connection, enter_sublayer, norm_eps
+from ..ops.layer import hc_post
+from .hyper_connection import Connection, Head, enter_sublayer
 from .patched import Patched
 
 
@@ -17,9 +17,8 @@ class DeepseekV4HyperConnection(Connection, stock.DeepseekV4HyperConnection):
     pass
 
 
-class DeepseekV4HyperHead(Patched, stock.DeepseekV4HyperHead):
-    def forward(self, x: Tensor) -> Tensor:
-        return hc_head(x, self.hc_fn, self.hc_scale, self.hc_base, eps=self.eps, rms_eps=norm_eps(self.input_norm))
+class DeepseekV4HyperHead(Head, stock.DeepseekV4HyperHead):
+    pass
 
 
 class DeepseekV4HashRouter(Patched, stock.DeepseekV4HashRouter):

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torchtitan.config import derive, override
 from torchtitan.models.deepseek_v4 import mhc as stock
 
 from ..ops import require
-from ..ops.layer import hc_head, hc_post, hc_pre
+from ..ops.layer import hc_head, hc_pre
 from ..ops.split_sinkhorn import MAX_STREAMS
-from .patched import Patched, check_connection
+from .patched import Patched, check_connection, post_in_dtype_of_f
 
 
 class HcPre(Patched, stock.HcPre):
@@ -33,8 +32,7 @@ class HcPost(Patched, stock.HcPost):
         pass
 
     def forward(self, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-        """The stock result has the dtype of the sublayer's output `x`, and ours that of the streams."""
-        return hc_post(x, residual.to(torch.promote_types(residual.dtype, x.dtype)), post, comb).to(x.dtype)
+        return post_in_dtype_of_f(x, residual, post, comb)
 
 
 class HcHead(Patched, stock.HcHead):

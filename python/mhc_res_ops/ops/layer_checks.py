@@ -41,10 +41,13 @@ def check_weights(
 ) -> bool:
     """Returns whether the layer has a matrix. `sizes` are n and D. Unless `groups` is given, the rows of `fn` say."""
     (n, width), device = sizes, x.device
+    require.tensor("fn", fn, require.FLOATS, device)
+    shape = fn.shape
     if groups is None:
-        groups = WITHOUT_MATRIX if isinstance(fn, Tensor) and fn.numel() == 2 * n * n * width else WITH_MATRIX
+        groups = WITHOUT_MATRIX if shape and shape[0] == 2 * n else WITH_MATRIX
     mixes = (2 + n) * n if groups == WITH_MATRIX else groups * n
-    require.shaped("fn", fn, (mixes, n * width), device)
+    if shape != (mixes, n * width):
+        raise require.wrong_shape("fn", fn, str([mixes, n * width]))
     require.shaped("scale", scale, (groups,), device)
     require.shaped("base", base, (mixes,), device)
     if norm_weight is not None:

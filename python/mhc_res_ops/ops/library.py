@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import has_torch_function
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
+from torch.overrides import has_torch_function_unary
 
 from ..backends import resolve, takes_reference
 from ..override import extend_to_checkpoint
@@ -27,7 +29,7 @@ def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
 
     Such calls skip the dispatcher: see internals.py.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     for x in tensors:
         if x is not None:
@@ -37,10 +39,10 @@ def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
     return not (
         last.is_meta
         or dispatch_modes()
-        or has_torch_function(tensors)
+        or has_torch_function_unary(last)  # for a plain tensor, whether a TorchFunctionMode is active
         or in_transform()
         or in_forward_mode()
-        or torch.jit.is_tracing()
+        or is_tracing()
     )
 
 
@@ -151,7 +153,7 @@ def register(definition: Definition) -> Function:
 
     def with_autograd(*arguments: Any) -> Any:
         # A graph that is being traced may hold tangents that only a node would notice.
-        traced = torch.compiler.is_compiling() or dispatch_modes()
+        traced = is_compiling() or dispatch_modes()
         differentiated = traced or in_forward_mode() or _needs_node(arguments[:tensors])
         return (with_node if differentiated else without_autograd)(*arguments)
 

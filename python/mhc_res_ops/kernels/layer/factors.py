@@ -20,11 +20,17 @@ from ..common.mixes import Mixes
 from ..common.mixing_weights import BACKWARD_GROUP, gate_backward, head_logits, load_parameters, weights_backward
 from ..common.partials import sum_partials
 from ..common.ranges import Range, tile_range
-from ..runtime import Launch, cdiv, empty, plan, programs
+from ..runtime import Buffer, Launch, allocate, buffer, cdiv, empty, plan, programs
 from ..target import load_mixes, store_block, store_mixes
 from .arguments import Gradients, Options, Weights
 from .gating import Gating, gating_arguments, inverse_rms_backward
 from .shape import Shape
+
+
+@triton.constexpr_function
+def _parameter_count(shape: Shape, matrix: bool) -> int:
+    """The values of base and scale together."""
+    return shape.N + 1 if shape.is_head else shape.MIXES + 3 if matrix else 2 * shape.N + 2
 
 
 @triton.jit
@@ -131,9 +137,7 @@ def factors_kernel(
             store_block(grad_given_pre, N, rows, grad_pre, 1, N)
             grad_pre = load_block(grad_next_pre, N, rows, 1, N, GROUP)
         inverse_rms = load_block(stats + STATS.inverse_rms, STATS.length, rows, 1, 1, GROUP)
-        partial = partials + tl.cast(tile, tl.int64) * (
-            N + 1 if SHAPE.is_head else SHAPE.MIXES + 3 if MATRIX else 2 * N + 2
-        )
+        partial = partials + tl.cast(tile, tl.int64) * _parameter_count(SHAPE, MATRIX)
         if SHAPE.is_head:
             gate = load_block(stats, STATS.length, rows, 1, N, GROUP)
             grad = gate_backward(head_logits(gate, head_scale, base, N), grad_pre)
@@ -159,7 +163,7 @@ def factors_kernel(
 @plan
 def _plan(
     device: torch.device,
-    tokens: int,
+    stats_shape: torch.Size,
     shape: Shape,
     norm: bool,
     matrix: bool,
@@ -167,9 +171,11 @@ def _plan(
     post_stride: int,
     comb_stride: int,
     products_stride: int,
-) -> Launch:
-    group = BACKWARD_GROUP[shape.N]
-    return Launch(
+) -> tuple[Launch, list[Buffer | None]]:
+    """With the buffers factors, partials and grad_given_pre."""
+    batch, group = stats_shape[:-1], BACKWARD_GROUP[shape.N]
+    tokens = batch.numel()
+    launch = Launch(
         factors_kernel,
         programs(cdiv(tokens, group), device),
         warps=1,
@@ -186,6 +192,11 @@ def _plan(
         DEEPSEEK=options.convention == "deepseek",
         MATRIX=matrix,
     )
+    return launch, [
+        buffer((tokens, shape.factors.length), torch.float32),
+        buffer((cdiv(tokens, group), _parameter_count(shape, matrix)), torch.float32),
+        buffer((*batch, shape.N), torch.float32) if options.shifted else None,
+    ]
 
 
 def find_factors(
@@ -199,16 +210,16 @@ def find_factors(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each token's factors; the gradients of base, then scale; and that of a given pre. `weights` are contiguous."""
     _, scale, base, norm_weight = weights
-    assert scale is not None
     assert base is not None
-    tokens, n = stats.numel() // stats.shape[-1], shape.N
+    n = shape.N
     norm, matrix = norm_weight is not None, base.numel() > 2 * n
     grad_post, post_stride = as_rows(grads.post, n)
     grad_comb, comb_stride = as_rows(grads.comb if matrix else None, n * n)
-    factors = empty(stats, tokens, shape.factors.length)
-    partials = empty(stats, cdiv(tokens, BACKWARD_GROUP[n]), base.numel() + scale.numel())
-    grad_given_pre = empty(stats, *stats.shape[:-1], n) if options.shifted else None
-    _plan(stats.device, tokens, shape, norm, matrix, options, post_stride, comb_stride, products_stride).run(
+    launch, buffers = _plan(
+        stats.device, stats.shape, shape, norm, matrix, options, post_stride, comb_stride, products_stride
+    )
+    factors, partials, grad_given_pre = allocate(stats, buffers)
+    launch.run(
         stats=stats,
         scale=scale,
         base=base,

@@ -46,7 +46,8 @@ class Launch:
             raise TypeError(f"{kernel.fn.__name__} has no argument {', '.join(sorted(unknown))}")
         if missing := [name for name in others if name not in arguments]:
             raise TypeError(f"{kernel.fn.__name__} needs a value for {', '.join(missing)}")
-        self.absent = dict.fromkeys(tensors)  # None for each tensor, in the kernel's order
+        self.places = {name: place for place, name in enumerate(tensors)}
+        self.nones: list[Any] = [None] * len(tensors)
         self.values = tuple(arguments[name] for name in others)
         self.options = per_chip(nvidia={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}, ascend={})
         if registers and not ASCEND:  # of a thread, at most
@@ -59,17 +60,15 @@ class Launch:
         """Run on the tensors' device and its current stream. A tensor that is not named is None."""
         if self.grid == 0:
             return
-        tensors = self.absent | tensors  # an unknown name makes it longer than any that is known
-        addresses: list[int | None] = []
-        traits: list[Any] = []
-        for x in tensors.values():
-            if x is None:
-                addresses.append(None)
-                traits.append(None)
-            else:
-                addresses.append(address := x.data_ptr())
-                traits.append((x.dtype, address % 16) if address % 16 else x.dtype)
-                last = x
+        places, addresses, traits = self.places, self.nones.copy(), self.nones.copy()
+        try:
+            for name, x in tensors.items():
+                if x is not None:
+                    addresses[place := places[name]] = address = x.data_ptr()
+                    traits[place] = (x.dtype, address % 16) if address % 16 else x.dtype
+                    last = x
+        except KeyError:
+            raise TypeError(f"{self.kernel.fn.__name__} has no tensor {name}") from None
         traits.append(index := last.get_device())
         if (found := self.known.get(key := tuple(traits))) and index == current_device() and not hooked():
             launcher, stream, handles = found
@@ -79,12 +78,10 @@ class Launch:
 
     def _through_triton(self, index: int, tensors: dict[str, Tensor | None]) -> Any:
         """Triton's own launch, which compiles if need be. It returns the compiled kernel."""
-        if unknown := tensors.keys() - self.absent:
-            raise TypeError(f"{self.kernel.fn.__name__} has no tensor {', '.join(sorted(unknown))}")
         if ASCEND:
             _choose_ascend_driver()
         with torch.accelerator.device_index(index if index >= 0 else None):
-            return self.kernel[(self.grid,)](*tensors.values(), *self.values, **self.options)
+            return self.kernel[(self.grid,)](*map(tensors.get, self.places), *self.values, **self.options)
 
 
 # For functions that work out the launches for given sizes.

@@ -16,7 +16,7 @@ import torch
 import mhc_res_ops
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.cli.machine import describe
-from mhc_res_ops.kernels.runtime import allocation, launch
+from mhc_res_ops.kernels.runtime import allocation, launch, private
 
 TOKENS = 32
 OPS = {"hc_post_pre": {"width": 4096}, "hc_pre": {"width": 4096}, "hc_post": {"width": 4096}, "hc_split_sinkhorn": {}}
@@ -42,6 +42,7 @@ def public_device_index() -> Iterator[None]:
 
 VARIANTS: dict[str, Callable[[], Any]] = {
     "as shipped": contextlib.nullcontext,
+    "compiled.run": lambda: mock.patch.object(private, "_KNOWN_LAUNCHER", False),
     "compiled[grid]": lambda: mock.patch.object(launch, "direct", public_runner),
     "kernel[grid]": lambda: mock.patch.object(launch, "direct", lambda _: None),
     "new_empty": lambda: mock.patch.object(allocation, "bare_allocator", lambda: None),

@@ -93,9 +93,10 @@ def _liger_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     return liger_mhc_post_res(x, f, post, comb).to(x.dtype)
 
 
-def _elementwise_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+def _elementwise_post(f: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     """The form that torch.compile fuses into one kernel."""
-    return (post[..., None] * f[..., None, :] + (comb[..., None] * x[..., None, :]).sum(-3)).to(x.dtype)
+    mixed = x if comb is None else (comb[..., None] * x[..., None, :]).sum(-3)
+    return (post[..., None] * f[..., None, :] + mixed).to(x.dtype)
 
 
 # Streams are [1, tokens, 4, D], as TileKernels and Liger want them.
@@ -105,3 +106,28 @@ LAYERS = {
     "Liger": Layer(_liger_pre, _liger_post),
     "torch.compile": Layer(compiled(reference.hc_pre), compiled(_elementwise_post)),
 }
+
+
+def _vllm_shifted_post_pre(f: Tensor, x: Tensor, pre: Tensor, post: Tensor, comb: Tensor, *weights: Tensor) -> Any:
+    from vllm.model_executor.kernels.mhc.tilelang import mhc_fused_post_pre_delayed_tilelang
+
+    *gates, norm_weight = weights
+    return mhc_fused_post_pre_delayed_tilelang(f, x, post, comb, *gates, 1e-6, 1e-6, 1e-6, 2.0, 20, pre, norm_weight)
+
+
+def normed_layer(who: str, shifted: bool) -> Layer:
+    """A layer whose functions take the weight of a norm last. vLLM's is the shifted fused op alone."""
+
+    def normed(op: Function) -> Function:
+        return lambda *arguments: op(*arguments[:-1], norm_weight=arguments[-1])
+
+    def plain_post_pre(f: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        *given_pre, post, comb, fn, scale, base, norm_weight = arguments
+        x = _elementwise_post(f, x, post, comb)
+        return x, *plain_pre(x, *given_pre, fn, scale, base, norm_weight=norm_weight)
+
+    plain_pre: Function = reference.hc_shifted_pre if shifted else reference.hc_pre
+    if who == "torch.compile":
+        return Layer(compiled(normed(plain_pre)), compiled(_elementwise_post), compiled(plain_post_pre))
+    pre, fused = (getattr(mhc_res_ops, ("hc_shifted_" if shifted else "hc_") + name) for name in ("pre", "post_pre"))
+    return Layer(normed(pre), mhc_res_ops.hc_post, _vllm_shifted_post_pre if who == "vLLM" else normed(fused))

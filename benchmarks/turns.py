@@ -2,7 +2,7 @@
 
 import gc
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
@@ -28,7 +28,7 @@ def _run(warm_up: Step, measure: Step, case: tuple[str, ...], ready: Any, turn: 
     return figures
 
 
-def in_turns(warm_up: Step, measure: Step, cases: list[tuple[str, str]]) -> Iterator[Any]:
+def in_turns(warm_up: Step, measure: Step, cases: Sequence[tuple[str, ...]]) -> Iterator[Any]:
     """What `measure(*case)` returns, as the cases finish. None starts before all have run `warm_up(*case)`."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:

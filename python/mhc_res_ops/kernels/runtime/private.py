@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
@@ -32,6 +33,9 @@ current_device = torch._C._cuda_getDevice if torch.version.cuda else torch.accel
 
 # With this set, triton-ascend may answer a launch with a kernel that was compiled for other tiles and another grid.
 _REUSES_KERNELS = os.environ.get("TRITON_ASCEND_ENABLE_DYNAMIC_REUSE", "0") != "0"
+
+# The arguments of NVIDIA's bare launcher differ from release to release.
+_KNOWN_LAUNCHER = triton.__version__.startswith("3.6.")
 
 
 def _from_torch_npu(name: str) -> Any:
@@ -62,12 +66,16 @@ def direct(compiled: Any) -> Direct | None:
     if type(compiled) is not CompiledKernel or _REUSES_KERNELS:
         return None
     launcher, stream = compiled.run, driver.active.get_current_stream
+    options: tuple[Any, ...] = ()
     if ASCEND:  # it wraps both in Python that reads the environment and imports modules, at every call
         stream = _from_torch_npu("_npu_getCurrentRawStreamNoWait") or stream
         if getattr(launcher, "profile_scratch_size", None) == 0 and not launcher.compile_only:
             launcher = launcher.launch
+    elif _KNOWN_LAUNCHER and launcher.global_scratch_size == launcher.profile_scratch_size == 0:
+        # Its Python only allocates those two buffers, and passes them on with two options.
+        launcher, options = launcher.launch, (launcher.launch_cooperative_grid, launcher.launch_pdl, None, None)
     no_hooks = None, None, None  # what they would be told, and the two hooks
-    return Direct(launcher, stream, (compiled.function, compiled.packed_metadata, *no_hooks))
+    return Direct(launcher, stream, (compiled.function, *options, compiled.packed_metadata, *no_hooks))
 
 
 def hooked() -> bool:

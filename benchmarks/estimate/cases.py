@@ -19,7 +19,7 @@ class Case(NamedTuple):
     backward: bool = True
 
     def __str__(self) -> str:
-        sizes = [str(size).removeprefix("torch.") for size in self.sizes.values()]
+        sizes = ["no matrix" if size is False else str(size).removeprefix("torch.") for size in self.sizes.values()]
         return f"{self.op} ({', '.join(sizes)}){' with a norm' * self.norm}"
 
     def run(self, after_forward: Callable[[], None] = lambda: None) -> list[int]:
@@ -56,12 +56,16 @@ class Pass(NamedTuple):
 def layer(
     op: str, tokens: int = 8192, n: int = 4, width: int = 4096, dtype: torch.dtype = torch.bfloat16, **options: bool
 ) -> Case:
-    return Case(op, {"tokens": tokens, "n": n, "width": width, "dtype": dtype}, **options)
+    without = {} if options.pop("matrix", True) else {"matrix": False}
+    return Case(op, {"tokens": tokens, "n": n, "width": width, "dtype": dtype} | without, **options)
 
 
 LAYER = [
     *map(layer, ["hc_pre", "hc_post", "hc_post_pre", "hc_head"]),
     layer("hc_post_pre", norm=True),
+    layer("hc_shifted_post_pre", width=5120, norm=True),
+    layer("hc_post_pre", width=6144, matrix=False, norm=True),
+    layer("hc_collapse"),
     layer("hc_post_pre", tokens=32, backward=False),
 ]
 OTHER_OPS = [

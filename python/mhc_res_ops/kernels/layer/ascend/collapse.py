@@ -34,37 +34,30 @@ def collapse_cut(n: int, width: int, itemsize: int, norm: bool) -> Cut:
 
 
 @triton.jit
-def _find_weights(
-    projection: tl.tuple,
+def _write_gates(
+    mixes: tl.tensor,
+    inverse_rms: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
     given_pre: tl.tensor,
     results: Results,
     rows: Range,
-    iters: tl.tensor,
     gating: Gating,
     SHAPE: tl.constexpr,
-    DEEPSEEK: tl.constexpr,
 ) -> tl.tensor:
-    """Write the statistics of `rows`, and their other `results`. Returns the pre [N, GROUP] to collapse with."""
+    """Write the `results` of `rows` but for comb. Returns the pre [N, GROUP] to collapse with."""
     N: tl.constexpr = SHAPE.N
-    MATRIX: tl.constexpr = results.comb is not None
-    MIXES: tl.constexpr = SHAPE.MIXES if MATRIX or SHAPE.is_head else 2 * N  # that fn has
+    GROUP: tl.constexpr = inverse_rms.numel
+    MIXES: tl.constexpr = SHAPE.MIXES if SHAPE.is_head or results.comb is not None else 2 * N  # that fn has
     PRE: tl.constexpr = SHAPE.stats.pre
     LENGTH: tl.constexpr = SHAPE.stats.length
-    products, squares = projection
-    GROUP: tl.constexpr = squares.numel
-    inverse_rms = inverse_rms_of(squares, SHAPE, gating)
-    mixes = (products * inverse_rms).reshape(SHAPE.MIXES // N, N, GROUP)
     if SHAPE.is_head:
         pre = pre_gate(head_logits(mixes, load_scalar(scale), base, N), gating.eps)
     else:
-        logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, GROUP, MATRIX))
+        logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, GROUP, MATRIX=False))
         pre = pre_gate(logits.pre, gating.eps)
         store_block(results.post, N, rows, post_of(logits.post, gating), 1, N)
-        if MATRIX:
-            store_block(results.comb, N * N, rows, comb_matrix(logits.comb, iters, gating.eps, N, DEEPSEEK), N, N)
-        else:
+        if results.comb is None:
             mixes = lines(mixes, 0, 2, 0)
     if given_pre is not None:
         store_block(results.next_pre, N, rows, pre, 1, N)
@@ -75,6 +68,22 @@ def _find_weights(
     row = extension.insert_slice(row, pre.reshape(N, GROUP), [PRE, 0], [N, GROUP], [1, 1])
     store_block(results.stats, LENGTH, rows, row.reshape(1, LENGTH, GROUP), 1, LENGTH)
     return pre.reshape(N, GROUP)
+
+
+@triton.jit
+def _write_comb(
+    mixes: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    comb: tl.tensor,
+    rows: Range,
+    iters: tl.tensor,
+    eps: tl.tensor,
+    DEEPSEEK: tl.constexpr,
+) -> None:
+    N: tl.constexpr = mixes.shape[1]
+    logits = logits_of(split_mixes(mixes, N), load_parameters(scale, base, N, mixes.shape[2]))
+    store_block(comb, N * N, rows, comb_matrix(logits.comb, iters, eps, N, DEEPSEEK), N, N)
 
 
 @triton.jit
@@ -174,6 +183,7 @@ def collapse_kernel(
     SLICING: tl.constexpr,
     CUT: tl.constexpr,
     GROUP: tl.constexpr,
+    APART: tl.constexpr,
     DEEPSEEK: tl.constexpr,
 ) -> None:
     """The rest of hc_pre or hc_head after `project_kernel`: stats, post, comb, and y [tokens, D] from x [tokens, N, D].
@@ -181,11 +191,20 @@ def collapse_kernel(
     A program takes `share` tokens at a time, at most GROUP. It finds their weights with one token on each lane, then
     collapses them one by one. So `pre` never leaves the chip, and decoding needs no further launch. In the shifted
     layer it goes to next_pre [tokens, N], and given_pre takes its place.
+
+    Sinkhorn takes as long for one token as for GROUP. So with few tokens it runs APART, on programs of its own.
     """
     gating = Gating(eps, inner_eps, outer_eps, post_scale, post_eps)
     results = Results(stats, next_pre, post, comb)
-    for group in range(tl.program_id(0), tl.cdiv(tokens, share), tl.num_programs(0)):
-        rows = share_range(group, tokens, share)
-        projection = load_projection(products, squares, units, rows.first, slice_rows, PARTS, SLICING, GROUP)
-        pre = _find_weights(projection, scale, base, given_pre, results, rows, iters, gating, SHAPE, DEEPSEEK)
-        collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT)
+    helpers = tl.cdiv(tokens, GROUP) if APART else 0
+    for work in range(tl.program_id(0), helpers + tl.cdiv(tokens, share), tl.num_programs(0)):
+        helps = APART and work < helpers
+        rows = share_range(work if helps else work - helpers, tokens, GROUP if helps else share)
+        with_fn, with_x = load_projection(products, squares, units, rows.first, slice_rows, PARTS, SLICING, GROUP)
+        inverse_rms = inverse_rms_of(with_x, SHAPE, gating)
+        mixes = (with_fn * inverse_rms).reshape(SHAPE.MIXES // SHAPE.N, SHAPE.N, GROUP)
+        if comb is not None and (not APART or helps):
+            _write_comb(mixes, scale, base, comb, rows, iters, eps, DEEPSEEK)
+        if not helps:
+            pre = _write_gates(mixes, inverse_rms, scale, base, given_pre, results, rows, gating, SHAPE)
+            collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT)

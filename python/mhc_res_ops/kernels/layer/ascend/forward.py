@@ -80,10 +80,11 @@ def _plan_pre(
         project_kernel, grid, tokens=tokens, slice_rows=slice_rows, PARTS=parts, SLICING=slicing, CUT=steps
     )
 
-    share = share_of(tokens, cores(device), group)
+    helpers = cdiv(tokens, group) if (apart := decode and fn_rows > 2 * n) else 0
+    share = share_of(tokens, max(cores(device) - helpers, 1), group)
     collapse = Launch(
         collapse_kernel,
-        programs(cdiv(tokens, share), device),
+        programs(helpers + cdiv(tokens, share), device),
         tokens=tokens,
         share=share,
         slice_rows=slice_rows,
@@ -95,6 +96,7 @@ def _plan_pre(
         SLICING=slicing,
         CUT=collapse_cut(n, width, dtype.itemsize, norm),
         GROUP=group,
+        APART=apart,
         DEEPSEEK=options.convention == "deepseek",
     )
 

@@ -14,9 +14,20 @@ from ...runtime import Launch, cdiv, cores, empty, plan, programs
 from ...target import widen
 from ..shape import Shape
 from .inner_products import products_with_grad_y
-from .tiles import load_streams, load_table, load_tile, rows_of, scalars_of, share_of, share_range, vector_cut, zeros
+from .tiles import (
+    fresh,
+    load_streams,
+    load_table,
+    load_tile,
+    rows_of,
+    scalars_of,
+    share_of,
+    share_range,
+    vector_cut,
+    zeros,
+)
 
-# Bytes of the 192 KiB Unified Buffer for the tiles and the running sums.
+# Bytes of the 192 KiB Unified Buffer for the tiles.
 ROOM = 160 * 1024
 # A program takes at most this many tokens at a time, and fetches their weights together.
 SHARE = tl.constexpr(16)
@@ -36,7 +47,8 @@ def norm_products_kernel(
 ) -> None:
     """products [tokens, 2, N] = <x[i], norm_weight * dy>, then <x[i], y> for y = sum_j pre[j] * x[j].
 
-    The streams are one matrix, so that an instruction serves them all. Only the sums of whole tokens are reduced.
+    The streams are one matrix, so that an instruction serves them all. Each tile is reduced at once, which
+    leaves room for long tiles.
     """
     N: tl.constexpr = SHAPE.N
     for piece in range(tl.program_id(0), tl.cdiv(tokens, share), tl.num_programs(0)):
@@ -44,21 +56,22 @@ def norm_products_kernel(
         table = load_table(stats, Range(first, count), SHAPE.stats.length, SHARE)
         for row in range(count):
             token, pre = first + row, scalars_of(table, row * SHAPE.stats.length + SHAPE.stats.pre, N)
-            with_grad, with_y = zeros(N, CUT.SIZE), zeros(N, CUT.SIZE)
+            with_grad, with_y = zeros(N), zeros(N)
             for tile in range(CUT.TILES):
                 streams = widen(load_streams(x, token, tile, N, CUT))
                 grad = widen(load_tile(grad_y, token, tile, CUT)) * widen(load_tile(norm_weight, 0, tile, CUT))
-                with_grad += streams * grad[None, :]
-                with_y += streams * weighted_sum(rows_of(streams), pre)[None, :]
+                y = weighted_sum(rows_of(streams), pre)
+                with_grad += tl.sum(streams * grad[None, :], 1)
+                with_y += tl.sum(streams * y[None, :], 1)
             at = products + token * (2 * N) + tl.arange(0, N)
-            tl.store(at, tl.sum(with_grad, 1))
-            tl.store(at + N, tl.sum(with_y, 1))
+            tl.store(at, fresh(with_grad))
+            tl.store(at + N, fresh(with_y))
 
 
 @plan
 def _plan(device: torch.device, tokens: int, shape: Shape, itemsize: int) -> Launch:
-    # A column has each input twice as stored and once as float32, and for each stream two sums and their next terms.
-    tiles = vector_cut(shape.D, ROOM // ((shape.N + 2) * (2 * itemsize + 4) + shape.N * 4 * 4))
+    # A column has each input twice as stored and once as float32, and for each stream one product.
+    tiles = vector_cut(shape.D, ROOM // ((shape.N + 2) * (2 * itemsize + 4) + shape.N * 4))
     share = share_of(tokens, cores(device), SHARE.value)
     grid = programs(cdiv(tokens, share), device)
     return Launch(norm_products_kernel, grid, tokens=tokens, share=share, SHAPE=shape, CUT=tiles)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...common.ranges import Range
 from ...runtime import cdiv, cores
+from ...target import widen
 from ..formulas import apply_post, source_gradients
 from .operands import split_fn
 from .tiles import (
@@ -22,15 +23,15 @@ from .tiles import (
 )
 
 # Bytes of the 192 KiB Unified Buffer for the tiles. The rest is for the weights, and for the compiler.
-ROOM = 168 * 1024
+ROOM = 176 * 1024
 # A program takes at most this many tiles at a time, and fetches the weights of their tokens together.
 SHARE = tl.constexpr(32)
 
 
 def post_arguments(device: torch.device, tokens: int, n: int, width: int, itemsize: int) -> dict[str, Any]:
     """Of either kernel. `itemsize` is the larger of x's and f's."""
-    # A column has each source and result twice, so that copies run ahead; each sum and its next term; and a few more.
-    tiles = vector_cut(width, ROOM // ((2 * n + 1) * 2 * itemsize + (2 * n + 4) * 4))
+    # A column has each source and result twice, so that copies run ahead. As float32 it has each source, sum and term.
+    tiles = vector_cut(width, ROOM // ((2 * n + 1) * 2 * itemsize + (3 * n + 1) * 4))
     count, programs = tokens * tiles.TILES, cores(device)
     # The share that leaves the busiest core least to do. Fetching its weights takes about a quarter of a tile's time.
     share = min(range(1, SHARE.value + 1), key=lambda share: cdiv(count, share * programs) * (share + 0.25))
@@ -90,16 +91,18 @@ def post_kernel(
     The tiles of all tokens form `pieces` runs of `share`, so that a few long tokens still reach many cores.
     Where hc_pre follows, fn_rows, PARTS and FN_CUT are for `split_fn`, which runs here to save decoding a launch.
     """
+    if PARTS is not None:  # first, or the compiler would find no room for the copies below to run ahead
+        # If a quarter of the programs or more get no tile, they do it alone.
+        split_fn(fn, fn_parts, units, fn_rows, pieces if pieces <= tl.num_programs(0) * 3 // 4 else 0, PARTS, FN_CUT)
     for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
         first, count, start, end = _take(piece, tokens, share, CUT)
         tables = load_post(post, comb, Range(first, count), N, SHARE)
         for work in range(start, end):
             row, tile = work // CUT.TILES, work % CUT.TILES
-            sources = rows_of(load_streams(x, first + row, tile, N, CUT)) + (load_tile(f, first + row, tile, CUT),)
+            # Widened at once, the sources take fewer waits. `store_tiles` rounds the results.
+            of_x, of_f = widen(load_streams(x, first + row, tile, N, CUT)), widen(load_tile(f, first + row, tile, CUT))
+            sources = rows_of(of_x) + (of_f,)
             store_tiles(out, first + row, tile, apply_post(sources, post_weights(tables, row, N)), CUT)
-    if PARTS is not None:
-        # If a quarter of the programs or more got no tile, they do it meanwhile.
-        split_fn(fn, fn_parts, units, fn_rows, pieces if pieces <= tl.num_programs(0) * 3 // 4 else 0, PARTS, FN_CUT)
 
 
 @triton.jit(do_not_specialize=["tokens", "share", "pieces"])
@@ -124,7 +127,7 @@ def post_backward_kernel(
         tables = load_post(post, comb, Range(first, count), N, SHARE)
         for work in range(start, end):
             row, tile = work // CUT.TILES, work % CUT.TILES
-            given = rows_of(load_streams(grad_out, first + row, tile, N, CUT))
+            given = rows_of(widen(load_streams(grad_out, first + row, tile, N, CUT)))
             grads = post_backward(given, post_weights(tables, row, N))
             if grad_x is not None:
                 store_tiles(grad_x, first + row, tile, grads[:N], CUT)

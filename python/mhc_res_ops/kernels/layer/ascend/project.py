@@ -95,10 +95,15 @@ def load_projection(
     A slice has GROUP rows to spare, so the loads need no mask. Lanes past the last token hold anything.
     """
     with_fn, with_x = zeros(GROUP, PARTS.lines), zeros(GROUP, BLOCK)
-    for piece in range(SLICING.SLICES):
-        row = tl.cast(piece, tl.int64) * slice_rows + first + tl.arange(0, GROUP)[:, None]
-        with_fn += tl.load(products + row * PARTS.lines + tl.arange(0, PARTS.lines)[None, :])
-        with_x += tl.load(squares + row * SLICING.squares_stride + tl.arange(0, BLOCK)[None, :])
+    AT_ONCE: tl.constexpr = SLICING.SLICES if GROUP <= BLOCK else 1  # a few tokens would wait for each copy in turn
+    for start in range(0, SLICING.SLICES, AT_ONCE):
+        of_fn, of_x = (), ()
+        for piece in tl.static_range(AT_ONCE):
+            row = tl.cast(start + piece, tl.int64) * slice_rows + first + tl.arange(0, GROUP)[:, None]
+            of_fn += (tl.load(products + row * PARTS.lines + tl.arange(0, PARTS.lines)[None, :]),)
+            of_x += (tl.load(squares + row * SLICING.squares_stride + tl.arange(0, BLOCK)[None, :]),)
+        for piece in tl.static_range(AT_ONCE):
+            with_fn, with_x = with_fn + of_fn[piece], with_x + of_x[piece]
     on_lanes, parts = with_fn.T.reshape(PARTS.lines, 1, GROUP), ()
     for k in tl.static_range(PARTS.COUNT + 0):
         parts += (lines(on_lanes, k * PARTS.LINES, PARTS.MIXES, 0),)

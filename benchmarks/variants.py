@@ -75,7 +75,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("variants_results.json"))
     cases = [(form, str(widths[0]), who) for form, (widths, whom) in FORMS.items() for who in whom]
     cases += [(form, str(width), "ours") for form, (widths, _) in FORMS.items() for width in widths[1:]]
-    out, results = parser.parse_args().out, {}
+    out = parser.parse_args().out
+    results: dict[str, float] = {}
     for found in in_turns(functools.partial(figures, timed=False), figures, cases):
         print(*(f"{case} | {figure}" for case, figure in found.items()), sep="\n", flush=True)
         results |= found

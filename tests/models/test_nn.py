@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mhc_res_ops import hc_post, reference
 from mhc_res_ops.cli.compare import relative_error
-from mhc_res_ops.nn import HyperConnection, HyperHead
+from mhc_res_ops.nn import HyperConnection, HyperHead, ShiftedHyperConnection
 from support import DEVICE, ROOT, assert_same_bits, forward_backward
 
 each_module = pytest.mark.parametrize("kind", [HyperConnection, HyperHead])
@@ -22,6 +22,12 @@ def test_state_dicts_are_a_stored_format():
     f32 = torch.float32
     assert layout(HyperConnection(10)) == [("fn", (24, 40), f32), ("base", (24,), f32), ("scale", (3,), f32)]
     assert layout(HyperHead(10)) == [("hc_fn", (4, 40), f32), ("hc_base", (4,), f32), ("hc_scale", (1,), f32)]
+    assert layout(ShiftedHyperConnection(10)) == layout(HyperConnection(10))
+    assert layout(HyperConnection(10, matrix=False)) == [
+        ("fn", (8, 40), f32),
+        ("base", (8,), f32),
+        ("scale", (2,), f32),
+    ]
 
 
 def shaken(module):
@@ -39,6 +45,24 @@ def test_options_reach_the_ops():
     assert_same_bits(first, reference.hc_pre(x, *weights, **options, **norm))
     assert_same_bits(hc(x, after=first), reference.hc_post_pre(f, x, post, comb, *weights, **options))
     assert_same_bits(head(x), reference.hc_head(x, head.hc_fn, head.hc_scale, head.hc_base, **shared))
+
+
+def test_options_reach_the_shifted_ops():
+    options = {"eps": 0.02, "rms_eps": 0.5, "sinkhorn_iters": 2, "post_scale": 1.5, "rms_eps_outside": True}
+    hc, norm = shaken(ShiftedHyperConnection(10, 3, **options)), {"norm_weight": torch.randn(10), "norm_eps": 0.3}
+    x, given, weights = torch.randn(2, 5, 3, 10), torch.rand(2, 5, 3), (hc.fn, hc.scale, hc.base)
+    f, pre, post, comb = first = hc(x, given, **norm)
+    assert_same_bits(first, reference.hc_shifted_pre(x, given, *weights, **options, **norm))
+    expected = reference.hc_shifted_post_pre(f, x, pre, post, comb, *weights, **options)
+    assert_same_bits(hc(x, pre, after=(f, post, comb)), expected)
+
+
+def test_a_fresh_connection_without_a_matrix_is_nearly_a_plain_residual():
+    hc, x = HyperConnection(64, matrix=False), torch.randn(50, 1, 64).expand(-1, 4, -1)
+    out, _, _, comb = hc(x, after=hc(x))
+    assert comb is None
+    assert relative_error(out, 2 * x) < 0.02
+    assert "matrix=False" in repr(hc)
 
 
 @pytest.mark.parametrize("n", [2, 4, 8])
@@ -122,8 +146,9 @@ def test_example_learns(capsys):
     assert "20/20" in capsys.readouterr().err
 
 
-def test_the_manuals_example_runs():
-    (code,) = re.findall(r"## Your own model\n\n```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.S)
-    names = {}
-    exec(code, names)
-    assert names["out"].shape == (2, 10, 64)
+def test_the_manuals_examples_run():
+    section = (ROOT / "docs" / "models.md").read_text().partition("## Your own model")[2].partition("\n## ")[0]
+    names, (usual, shifted) = {}, re.findall(r"```python\n(.*?)```", section, re.S)
+    for code in usual, shifted:
+        exec(code, names)
+        assert names.pop("out").shape == (2, 10, 64)

@@ -60,13 +60,6 @@ def test_comb_alone(recipes, n):
     assert_close(recipes.comb_alone(logits, 10, 1e-3), balanced(logits, 10, 1e-3))
 
 
-def test_delayed_pre(recipes, layer):
-    x, *weights = layer
-    previous = torch.rand(TOKENS, STREAMS)
-    pre, post, comb = gates(*layer)
-    assert_close(recipes.delayed_pre(x, previous, *weights), (collapsed(previous, x), pre + 1e-6, 2 * post, comb))
-
-
 def test_liger_layer_sums_over_the_second_index(recipes, layer):
     x, fn, scale, base = layer
     pre, post, comb = gates(*layer)

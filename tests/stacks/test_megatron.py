@@ -5,16 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
-from comparison import assert_matches
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import HyperConnectionTransformerLayer, TransformerConfig, hyper_connection
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlock
 
+from comparison import assert_matches
 from mhc_res_ops import patch
 from mhc_res_ops.integrations import megatron
-from support import DEVICE
+from support import DEVICE, ROOT, python
 
 WIDTH = 16
 
@@ -102,6 +102,11 @@ def test_the_residual_that_hybrid_models_ask_for(backend):
         return out + torch.autograd.grad(out.square().sum(), x, retain_graph=True)[0]
 
     assert_matches(*connections(), run)
+
+
+def test_sequence_parallelism(tmp_path):
+    done = python(ROOT / "tests" / "stacks" / "sequence_parallel.py", tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
 
 
 def test_two_different_epsilons_are_refused():

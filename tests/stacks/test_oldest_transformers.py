@@ -4,8 +4,8 @@ import copy
 
 import torch
 import transformers
-from comparison import assert_matches
 
+from comparison import assert_matches
 from mhc_res_ops import patch
 from support import DEVICE
 from tiny_models import VOCABULARY, deepseek_v4, shaken

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from comparison import assert_matches
 from torchtitan.config import OverrideConfig, apply_overrides
 from torchtitan.models.deepseek_v4 import flavors
 
+from comparison import assert_matches
 from mhc_res_ops import patch
 from mhc_res_ops.integrations.torchtitan import HcHead, HcPost, HcPre
 from support import DEVICE

@@ -14,7 +14,7 @@ class ConnectionWithoutMatrix(Connection):
     def check(self: Any) -> None:
         check_connection(self.fn, self.hc_mult, sinkhorn_iters=1, eps=self.hc_eps)
 
-    def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
+    def run(self: Any, op: Any, *sources: Tensor | None, **norm: Any) -> Any:
         gates = {"eps": self.hc_eps, "post_scale": self.hc_post_magnitude, "post_eps": self.hc_eps}
         weights = self.fn, self.scale, self.base
         return op(*sources, *weights, sinkhorn_iters=1, rms_eps=norm_eps(self.input_norm), **gates, **norm)

@@ -17,7 +17,7 @@ class Connection(Patched):
     def check(self: Any) -> None:
         check_connection(self.fn, self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps)
 
-    def run(self: Any, op: Any, *sources: Tensor, **norm: Any) -> Any:
+    def run(self: Any, op: Any, *sources: Tensor | None, **norm: Any) -> Any:
         """One of the layer's ops, with this module's parameters and the options that its config gave it."""
         iters, eps, rms_eps = self.hc_sinkhorn_iters, self.hc_eps, norm_eps(self.input_norm)
         return op(*sources, self.fn, self.scale, self.base, sinkhorn_iters=iters, eps=eps, rms_eps=rms_eps, **norm)

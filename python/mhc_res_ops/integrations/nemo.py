@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from nemo_automodel.components.models.deepseek_v41 import layers
 from nemo_automodel.components.models.deepseek_v41 import model as stock
+from nemo_automodel.components.models.deepseek_v41.layers import DeepseekV41Mix as Mix
 from torch import Tensor
 
 from ..ops.shifted import hc_collapse, hc_shifted_post_pre, hc_shifted_pre, hc_shifted_pre_through
 from .patched import Patched, check_connection, fused_norm, is_bare, post_in_dtype_of_f
-
-Mix = layers.DeepseekV41Mix
 
 
 class DeepseekV41HyperConnection(Patched, layers.DeepseekV41HyperConnection):

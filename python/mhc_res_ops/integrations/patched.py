@@ -42,7 +42,7 @@ def is_bare(module: Any) -> bool:
     return not has_hooks(module) and "forward" not in module.__dict__
 
 
-def fused_norm(norm: Any, stock_norm: type) -> dict[str, Any]:
+def fused_norm(norm: Any, stock_norm: Any) -> dict[str, Any]:
     """The options with which an op does the work of `norm`; none if that must be called by itself."""
     return (
         {"norm_weight": norm.weight, "norm_eps": norm_eps(norm)} if is_bare(norm) and type(norm) is stock_norm else {}

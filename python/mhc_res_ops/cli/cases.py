@@ -89,7 +89,7 @@ SCHEDULES = {
         Case("8 streams", 301, _F32, {"n": 8}),
     ],
     "hc_pre": _PRE,
-    "hc_post": [*_STREAMS, _NO_MATRIX],
+    "hc_post": [*_STREAMS, _NO_MATRIX, Case("many tokens", _PRIME, _BF16, {"n": 8, "width": 64}, copies=2048)],
     "hc_post_pre": _PRE,
     "hc_head": _STREAMS,
     "hc_collapse": _NORMS,

@@ -7,7 +7,7 @@ It needs an NPU or a GPU. tests/ascend/stand_in.py runs it without a card.
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -20,7 +20,8 @@ from mhc_res_ops.kernels.runtime import allocation, launch, private
 
 TOKENS = 32
 OPS = {"hc_post_pre": {"width": 4096}, "hc_pre": {"width": 4096}, "hc_post": {"width": 4096}, "hc_split_sinkhorn": {}}
-CALLS, BATCHES = 100, 30  # a batch is short enough that the device's queue never fills
+CALLS, BATCHES = 100, 5  # a batch is short enough that the device's queue never fills
+ROUNDS = 8  # the variants take turns, so that a slow spell of the host does not fall on one of them
 
 
 def public_runner(compiled: Any) -> tuple[Any, ...]:
@@ -33,20 +34,12 @@ def public_runner(compiled: Any) -> tuple[Any, ...]:
     return launcher, int, ()
 
 
-@contextlib.contextmanager
-def public_device_index() -> Iterator[None]:
-    public = torch.accelerator.current_device_index
-    with mock.patch.object(launch, "current_device", public), mock.patch.object(allocation, "current_device", public):
-        yield
-
-
 VARIANTS: dict[str, Callable[[], Any]] = {
     "as shipped": contextlib.nullcontext,
     "compiled.run": lambda: mock.patch.object(private, "_KNOWN_LAUNCHER", False),
     "compiled[grid]": lambda: mock.patch.object(launch, "direct", public_runner),
     "kernel[grid]": lambda: mock.patch.object(launch, "direct", lambda _: None),
     "new_empty": lambda: mock.patch.object(allocation, "bare_allocator", lambda: None),
-    "device index": public_device_index,
 }
 
 
@@ -72,11 +65,11 @@ def main() -> None:
     for name, sizes in OPS.items():
         sample = ENTRIES[name].sample(TOKENS, torch.bfloat16, **sizes)
         arguments = [x.to(device) if isinstance(x, torch.Tensor) else x for x in sample]
-        times = []
-        for variant in VARIANTS.values():
+        times: dict[str, list[float]] = {title: [] for title in VARIANTS}
+        for title, variant in [*VARIANTS.items()] * ROUNDS:
             with variant():
-                times.append(host_time(getattr(mhc_res_ops, name), arguments))
-        print(f"{name:<19}" + "".join(f"{each:>16.1f}" for each in times))
+                times[title].append(host_time(getattr(mhc_res_ops, name), arguments))
+        print(f"{name:<19}" + "".join(f"{min(each):>16.1f}" for each in times.values()))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_device_index
 
-from .private import bare_allocator, current_device, dispatch_modes
+from .private import bare_allocator, dispatch_modes
 
 Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
 
@@ -22,7 +23,7 @@ def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Buffer:
 def _allocator_for(beside: Tensor) -> Callable[..., Tensor] | None:
     """The bare allocator, if it would do just what `beside.new_empty` does."""
     index = beside.get_device()
-    return bare_allocator() if index >= 0 and index == current_device() and not dispatch_modes() else None
+    return bare_allocator() if index >= 0 and index == current_device_index() and not dispatch_modes() else None
 
 
 def allocate(beside: Tensor, buffers: Sequence[Buffer | None]) -> list[Any]:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from torch.accelerator import current_device_index
 
 from .chip import ASCEND, per_chip
-from .private import Direct, current_device, direct, hooked
+from .private import Direct, direct, hooked
 
 
 @functools.cache
@@ -70,7 +71,7 @@ class Launch:
         except KeyError:
             raise TypeError(f"{self.kernel.fn.__name__} has no tensor {name}") from None
         traits.append(index := last.get_device())
-        if (found := self.known.get(key := tuple(traits))) and index == current_device() and not hooked():
+        if (found := self.known.get(key := tuple(traits))) and index == current_device_index() and not hooked():
             launcher, stream, handles = found
             launcher(self.grid, 1, 1, stream(index), *handles, *addresses, *self.values)
         else:

@@ -28,9 +28,6 @@ from .chip import ASCEND
 # How many TorchDispatchModes are watching. They would not see `bare_allocator`, which goes around the dispatcher.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
-# The index of the current device. Each launch and allocation asks; benchmarks/host.py times the public call too.
-current_device = torch._C._cuda_getDevice if torch.version.cuda else torch.accelerator.current_device_index
-
 # With this set, triton-ascend may answer a launch with a kernel that was compiled for other tiles and another grid.
 _REUSES_KERNELS = os.environ.get("TRITON_ASCEND_ENABLE_DYNAMIC_REUSE", "0") != "0"
 

@@ -25,7 +25,6 @@ from .tiles import (
 )
 
 TILE_VALUES = 4096  # over all streams: with four, a thread of the four warps moves 16 bytes of each
-STAGES = tl.constexpr(3)  # tiles that are being loaded: the running sums leave registers for few programs
 
 
 @triton.jit
@@ -63,7 +62,7 @@ def inner_products_kernel(
             pre = load_pre(stats, rows, SHAPE, 1)
         with_grad = filled(tl.zeros((1, COLUMNS), tl.float32), N)
         with_y = with_grad
-        for first in tl.range(0, SHAPE.D, COLUMNS, num_stages=STAGES):
+        for first in range(0, SHAPE.D, COLUMNS):
             place = tile_place(rows, first, SHAPE, 1, COLUMNS)
             streams = load_sources(sources, strides, place, SHAPE)
             grad = load_grad_y(grad_y, grad_y_stride, place, SHAPE)

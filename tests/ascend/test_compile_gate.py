@@ -32,6 +32,8 @@ SCALAR_WORK = {
     "post_backward_kernel": {"scalar buffer access": WEIGHTS},
     "split_fn_kernel": {"scalar buffer access": UNIT},
     "collapse_kernel": {"scalar read": GROUPS, "scalar read in a loop": GROUPS, "scalar buffer access": WEIGHTS},
+    "collapse_alone_kernel": {"scalar buffer access": WEIGHTS},
+    "collapse_gradients_kernel": {"scalar buffer access": WEIGHTS},
     "norm_products_kernel": {"scalar buffer access": WEIGHTS},
     "factors_kernel": {"scalar read": SCALES, "scalar read in a loop": GROUPS},
     "join_shares_kernel": {"scalar read": UNIT, "scalar read in a loop": UNIT},

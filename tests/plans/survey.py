@@ -71,7 +71,9 @@ def _ascend_layer_grid():
             yield Call(op, tokens, dtype, sizes, norm=norm)
         for op, norm, more in *_VARIANTS, *_COLLAPSES:
             yield Call(op, 131, dtype, sizes | more, norm=norm)
-        yield Call("hc_pre", 19, dtype, sizes, MINDSPEED)
+        yield from (
+            Call("hc_pre", 19, dtype, sizes | more, options) for more, options in [({}, MINDSPEED), (_NO_MATRIX, {})]
+        )
         yield from (Call("hc_post_pre", 131, each, sizes) for each in DTYPES)
     for (op, norm), tokens in itertools.product(_LAYER_OPS, [1, 19, 771]):
         yield Call(op, tokens, BF16, {"n": 4, "width": 296}, norm=norm)
@@ -84,6 +86,7 @@ def _ascend_layer_grid():
     yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post", "hc_collapse"))
     yield from _rare_inputs_of_variants()
     yield from (Call("hc_collapse", 771, F32, {"n": 4, "width": width}, norm=True) for width in (296, 1024))
+    yield Call("hc_collapse", 3, BF16, {"n": 4, "width": 6144})
 
 
 def _layer_grid():

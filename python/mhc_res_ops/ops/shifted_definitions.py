@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..kernels.layer.arguments import Gradients, Sources, Weights, stats_row
+from ..kernels.layer.arguments import Gradients, Sources, Weights
 from .definition import Definition
 from .layer_definitions import ITEM_DIMS, fake, fake_backward, kept_stats, kernels, no_stats, options_of, unpacked
 from .library import backward_op, register, through_node
@@ -83,10 +83,8 @@ def _fake_collapse_backward(x: Tensor, norm_weight: Tensor | None, **_: Any) -> 
 def _hc_collapse_backward(
     grad_y: Tensor, x: Tensor, pre: Tensor, norm_weight: Tensor | None, norm_eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    n = pre.shape[-1]
-    stats = torch.nn.functional.pad(pre.float(), (0, stats_row(n, mixes=0).length - n))  # of which only pre is read
     norm_weight = None if norm_weight is None else norm_weight.contiguous()
-    return kernels().collapse_backward(grad_y, x, stats.contiguous(), norm_weight, norm_eps)
+    return kernels().collapse_backward(grad_y, x, pre.contiguous(), norm_weight, norm_eps)
 
 
 @backward_op(lambda x, **rest: (*fake_backward(x, **rest), _fake_grad_pre(x)))

@@ -32,7 +32,8 @@ class Shape:
 
     @property
     def stats(self) -> StatsRow:
-        return stats_row(self.N, self.MIXES)
+        """hc_collapse keeps none. Its backward reads the given pre in their place."""
+        return stats_row(self.N, self.MIXES) if self.MIXES else StatsRow(pre=0, inverse_rms=self.N, length=self.N)
 
     @property
     def factors(self) -> FactorsRow:

@@ -5,7 +5,7 @@ collapse(x, given_pre, norm_weight, norm_eps) -> y   hc_collapse
 pre(sources, weights, options, given_pre=None)       hc_pre or hc_head, after hc_post if the sources have an f. It gives
                                                      the Outputs as a plain tuple, which costs the host less.
 backward(grads, sources, weights, options, stats)    PackedGradients, for `post` or `pre`
-collapse_backward(grad_y, x, stats, norm_weight, norm_eps)    The gradients of x, given_pre and norm_weight
+collapse_backward(grad_y, x, given_pre, norm_weight, norm_eps)    The gradients of those three tensors
 """
 
 from ..runtime import ASCEND

@@ -118,19 +118,19 @@ def collapse(x: Tensor, given_pre: Tensor, norm_weight: Tensor | None, norm_eps:
 
 
 def collapse_backward(
-    grad_y: Tensor, x: Tensor, stats: Tensor, norm_weight: Tensor | None, norm_eps: float
+    grad_y: Tensor, x: Tensor, given_pre: Tensor, norm_weight: Tensor | None, norm_eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     (*_, n, width), tokens, norm = x.shape, x.shape[:-2].numel(), norm_weight is not None
     streams, grad_y, shape = x.contiguous().view(-1, n, width), grad_y.contiguous(), shape_of(n, width, 0, 1)
-    products, stride = token_products(streams, grad_y, norm_weight, stats, shape)
-    factors, grad_pre = find_collapse_factors(products, stride, stats, norm_eps if norm else None, shape)
+    products, stride = token_products(streams, grad_y, norm_weight, given_pre, shape)
+    factors, grad_pre = find_collapse_factors(products, stride, given_pre, norm_eps if norm else None, shape)
     launch, rows = _plan_gradients(x.device, tokens, shape, x.element_size())
     grad_x, norm_shares = empty(x, *x.shape, dtype=x.dtype), empty(x, rows, width if norm else 0)
     launch.run(
         x=streams,
         grad_y=grad_y,
         norm_weight=norm_weight,
-        stats=stats,
+        stats=given_pre,
         factors=factors,
         grad_x=grad_x,
         norm_shares=norm_shares,

@@ -123,16 +123,16 @@ def collapse(x: Tensor, given_pre: Tensor, norm_weight: Tensor | None, norm_eps:
 
 
 def collapse_backward(
-    grad_y: Tensor, x: Tensor, stats: Tensor, norm_weight: Tensor | None, norm_eps: float
+    grad_y: Tensor, x: Tensor, given_pre: Tensor, norm_weight: Tensor | None, norm_eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     (*_, n, width), tokens, norm = x.shape, x.shape[:-2].numel(), norm_weight is not None
     (streams, token, stream), (dy, y_stride, _) = as_streams(x, n, width), as_streams(grad_y, 1, width)
     shape, products = SourceStrides(token, stream).shape(n, width, 0, y_stride), empty(x, tokens, 2 * n)
-    inputs = {"x": streams, "grad_y": dy, "norm_weight": norm_weight, "stats": stats}
+    inputs = {"x": streams, "grad_y": dy, "norm_weight": norm_weight, "stats": given_pre}
     plan_inner_products(x.device, tokens, shape, SourceStrides(token, stream), y_stride).run(
         products=products, **inputs
     )
-    factors, grad_pre = find_collapse_factors(products, 2 * n, stats, norm_eps if norm else None, shape)
+    factors, grad_pre = find_collapse_factors(products, 2 * n, given_pre, norm_eps if norm else None, shape)
     launch, groups = _plan_gradients(x.device, tokens, shape, StreamStrides(token, stream), y_stride, norm)
     grad_x, norm_shares = empty(x, *x.shape, dtype=x.dtype), empty(x, groups, width if norm else 0)
     launch.run(factors=factors, grad_x=grad_x, norm_shares=norm_shares, **inputs)

@@ -95,8 +95,8 @@ def _split(
     column = piece * SLICING.COLUMNS + tl.arange(0, SLICING.COLUMNS)[None, :]
     # With eight rows of each part in turn, a thread of the product holds both parts of its mixes.
     mix, is_high = row // 16 * 8 + row % 8 if SLICING.PAIRED else row, row % 16 < 8
-    # Mixes that fn has no row for repeat its last one: nothing reads them, and their gradients are zeros. A mask that is
-    # known only at run time would keep the assembler from merging the loads of both parts.
+    # Mixes that fn has no row for repeat its last one: nothing reads them, and their gradients are zeros. A mask that
+    # is known only at run time would keep the assembler from merging the loads of both parts.
     at = fn + tl.minimum(mix, fn_rows - 1) * (SHAPE.N * SHAPE.D) + column
     mask = (mix < SHAPE.MIXES) & (column < SHAPE.D)
     tiles = [tile.to(tl.float32) for tile in load_streams(at, SHAPE.D, mask, SHAPE.N)]

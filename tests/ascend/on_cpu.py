@@ -49,6 +49,10 @@ _GATHER = re.compile(
     r"%(?P<result>\w+) = (func\.)?call @triton_gather\w*\((?P<source>%\w+), (?P<index>%\w+), %c(?P<axis>\d)_i32\w*\)"
     r" : \((?P<source_type>\S+), (?P<index_type>\S+), i32\) -> (?P<result_type>\S+)"
 )
+# The front end fills one empty tensor with many values. The host's bufferisation then lets a fill inside a loop
+# overwrite the start of a sum that the next trip needs. The chip's does not, so here each fill gets its own.
+_FILL = re.compile(r"%(\w+) = (linalg\.fill ins\([^()]*\)) outs\(%\w+ : (tensor<[^?<>]*>)\)")
+_OWN_FILL = r"%room_\1 = tensor.empty() : \3\n%\1 = \2 outs(%room_\1 : \3)"
 _VECTOR_CORE = re.compile(r"(%\w+) = hivm\.hir\.get_sub_block_idx -> i64")
 _SCALARS = {"fp32": ctypes.c_float, "i32": ctypes.c_int32, "i64": ctypes.c_int64}
 
@@ -98,6 +102,7 @@ def _assembly(linalg):
     passes = "--inline-scope=force-inline", "--execution-engine-convert-hfusion-to-upstream"
     upstream = _run(PROGRAMS / "bishengir-opt", *passes, text=_on_one_core(linalg))
     upstream = re.sub(r"^module attributes .*\{$", "module {", _CHIP_ONLY.sub("", upstream), flags=re.M)
+    upstream = _FILL.sub(_OWN_FILL, upstream)
     with tempfile.NamedTemporaryFile(suffix=".mlir") as lowered:
         _run(PROGRAMS / "bishengir-opt", *_TO_LLVM, "-o", lowered.name, text=_GATHER.sub(_spelt_out, upstream))
         context, llvm_context = ir.context(), llvm.context()

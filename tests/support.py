@@ -10,25 +10,12 @@ import torch
 
 from mhc_res_ops.backends import installed_triton
 from mhc_res_ops.cli.compare import as_tuple, errors, gradients, placed, random_grads, relative_error, rounding
-from mhc_res_ops.cli.entries import ENTRIES
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 INTERPRETED = DEVICE.type == "cpu" and installed_triton() != "npu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
-# How many leading arguments have an item for each token, where that is not one.
-PER_TOKEN = {
-    "hash_topk": 2,
-    "hc_post": 4,
-    "hc_post_pre": 4,
-    "hc_collapse": 2,
-    "hc_shifted_pre": 2,
-    "hc_shifted_post_pre": 5,
-}
-# Few iterations, for Triton's interpreter.
-FEW_ITERATIONS = {name: {"sinkhorn_iters": 2} for name in ENTRIES if name.endswith(("_pre", "_sinkhorn"))}
-FEW_ITERATIONS["sinkhorn"] = {"iters": 2}
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -6,6 +6,8 @@ import pickle
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comparison import assert_same_results
@@ -34,6 +36,8 @@ def template(family):
     ids=lambda family: family.__name__,
 )
 def family(request):
+    if request.param in (hy_v4, hy_v4_vl) and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("needs transformers 5.27")
     return request.param
 
 

@@ -18,7 +18,7 @@ import mhc_res_ops
 from mhc_res_ops.cli.compare import as_tuple, gradients, placed, random_grads, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.nn import HyperConnection, HyperHead
-from support import FEW_ITERATIONS, PER_TOKEN
+from op_tables import FEW_ITERATIONS, PER_TOKEN
 from tiny_models import VOCABULARY, deepseek_v4, shaken
 
 CASES = []

@@ -16,7 +16,8 @@ import mhc_res_ops
 from mhc_res_ops.cli.compare import as_tuple, gradients, is_floating, random_grads, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.kernels.runtime import Launch
-from support import DEVICE, FEW_ITERATIONS, PER_TOKEN, assert_same_bits, forward_backward, on_device
+from op_tables import FEW_ITERATIONS, PER_TOKEN
+from support import DEVICE, assert_same_bits, forward_backward, on_device
 
 # Small sizes, for Triton's interpreter.
 LAYER = {"n": 2, "width": 3}

@@ -79,8 +79,8 @@ class Call:
 
     def _with_options(self, function, *arguments):
         if self.norm:
-            # With a tiny eps the norm undoes a lone stream's `pre`, or a lone column, and leaves a gradient of rounding.
-            lone = {"norm_eps": 0.5} if 1 in (self.sizes["n"], self.sizes["width"]) else {}
+            # With a tiny eps the norm undoes a lone stream's `pre` or a lone column, whose gradient is only rounding.
+            lone = {"norm_eps": 0.5} if 1 in (self.sizes.get("n"), self.sizes["width"]) else {}
             return as_tuple(function(*arguments[:-1], norm_weight=arguments[-1], **lone | self.options))
         return as_tuple(function(*arguments, **self.options))
 

@@ -83,7 +83,7 @@ def _ascend_layer_grid():
     yield from (Call("hc_post_pre", 19, F32, {"n": 4, "width": width}, norm=True) for width in (1, 1024))
     yield from (Call("hc_pre", 19, BF16, {"n": 4, "width": 296}, used=used) for used in [(0,), (0, 1), (0, 2), (1, 2)])
     yield from (Call(op, 3, BF16, {"n": 4, "width": 6144}) for op in ("hc_pre", "hc_post"))
-    yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post", "hc_collapse"))
+    yield from (Call(op, 1, F32, {"n": 1, "width": 1}) for op in ("hc_head", "hc_post", "hc_post_pre", "hc_collapse"))
     yield from _rare_inputs_of_variants()
     yield from (Call("hc_collapse", 771, F32, {"n": 4, "width": width}, norm=True) for width in (296, 1024))
     yield Call("hc_collapse", 3, BF16, {"n": 4, "width": 6144})

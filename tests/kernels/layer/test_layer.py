@@ -9,10 +9,10 @@ from mhc_res_ops import hc_head, hc_post, hc_post_pre, hc_pre, hc_split_sinkhorn
 from mhc_res_ops.cli.compare import as_tuple, relative_error
 from mhc_res_ops.cli.entries import ENTRIES
 from mhc_res_ops.ops.layer import hc_pre_through
+from op_tables import PER_TOKEN
 from support import (
     DEVICE,
     DTYPES,
-    PER_TOKEN,
     assert_accurate,
     assert_same_bits,
     each_dtype,

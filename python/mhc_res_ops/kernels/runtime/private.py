@@ -2,10 +2,11 @@
 
 Microseconds of an `hc_post_pre` of 32 tokens, by benchmarks/host.py, on an H100 and the stand-in for an NPU:
 
-    as it is                                             70   44
-    with `compiled[grid](...)` in the place of `direct`  87   52
-    with `kernel[grid](...)` in its place               154  156
-    with `new_empty` in the place of `bare_allocator`    83   49
+    as it is                                             53   44
+    with `compiled.run` in the place of its `launch`     60
+    with `compiled[grid](...)` in the place of `direct`  70   52
+    with `kernel[grid](...)` in its place               133  156
+    with `new_empty` in the place of `bare_allocator`    63   49
 
 If an upgrade breaks a call, tests/kernels/test_runtime.py fails on NVIDIA, and tests/ascend/test_on_stand_in.py on
 Ascend.

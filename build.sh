@@ -106,8 +106,8 @@ wait $!
 "$python" -m ruff format --check .
 "$python" -m mypy
 run_tests tests
-run_tests tests/nvidia
 if $everything; then
+  run_tests tests/nvidia
   # Megatron-Core has no wheel for a Python before 3.12, and what the tests use of it is plain Python.
   [[ -d .venv-stacks/nemo_automodel ]] || install --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python \
     --target .venv-stacks --requirement tests/stacks/requirements.txt

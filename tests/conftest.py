@@ -59,11 +59,16 @@ def _ascend_on_cpu():
 def pytest_collection_modifyitems(items):
     """Each of these tests compiles kernels of its own for Ascend. The quick run has time only for the plans.
 
-    It also leaves the shifted ops to their own test file, since they share most of their code with the other layer.
+    It also leaves the shifted ops to their own test file, since they share most of their code with the other layer,
+    and leaves out the tests that only try sizes.
     """
     for item in items:
         for_a_shifted_op = "hc_shifted" in item.name or "hc_collapse" in item.name
-        if for_a_shifted_op or (ASCEND_ON_CPU and item.path.name != "test_plans.py"):
+        if (
+            for_a_shifted_op
+            or item.get_closest_marker("sizes")
+            or (ASCEND_ON_CPU and item.path.name != "test_plans.py")
+        ):
             item.add_marker(pytest.mark.exhaustive)
 
 

@@ -9,6 +9,8 @@ from mhc_res_ops import hc_post, hc_post_pre
 from mhc_res_ops.cli.compare import errors, gradients, placed, random_grads, rounding
 from mhc_res_ops.cli.entries import ENTRIES
 
+pytestmark = pytest.mark.exhaustive
+
 POST, POST_PRE = ENTRIES["hc_post"], ENTRIES["hc_post_pre"]
 WIDTH = 1100  # three slices of the projection, and ragged tiles
 PER_TOKEN = 4  # the first arguments, and the first gradients

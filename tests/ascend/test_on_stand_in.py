@@ -13,6 +13,8 @@ from ascend.stand_in import CANN_VERSION, SOURCES, cann_environment, editable_bu
 SLOW_PRODUCER = "test_keeps_its_place_behind_a_slow_producer"
 MIX = """
 import ctypes, torch, mhc_res_ops
+
+pytestmark = pytest.mark.exhaustive
 ctypes.CDLL("libascendcl.so").stand_in_fail_launches({error})
 x, h_res = torch.empty(2, 3, 5, device="npu"), torch.empty(2, 2, device="npu")
 print("returned", mhc_res_ops.mhc_res(x, h_res).cpu())
@@ -56,7 +58,6 @@ def test_binding_and_blocked_gradients(run):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.exhaustive
 def test_launch_that_jumps_the_queue_is_caught(run, tmp_path):
     gxx("-shared", "-fPIC", SOURCES / "jump_queue.cpp", "-o", fault := tmp_path / "jump_queue.so")
     result = run(*cases("binding_cases"), "-k", f"{SLOW_PRODUCER} or test_gradient_of_x", LD_PRELOAD=str(fault))
@@ -71,7 +72,7 @@ def test_launch_that_jumps_the_queue_is_caught(run, tmp_path):
     [
         (507035, "Ascend910B2", "RuntimeError: .*current working operator name is mhc_res"),
         (0, "Ascend950PR_9579", "RuntimeError: .* built for dav-2201, but Ascend950PR_9579 needs dav-3510"),
-        pytest.param(0, "Ascend310P3", "RuntimeError: .* no kernels for Ascend310P3", marks=pytest.mark.exhaustive),
+        pytest.param(0, "Ascend310P3", "RuntimeError: .* no kernels for Ascend310P3"),
     ],
     ids=["failed launch", "other chip", "unknown chip"],
 )
@@ -105,7 +106,7 @@ def test_build_script_with_triton_ascend_3_2_serves_mhc_res_and_names_the_upgrad
     ("variables", "selection"),
     [
         pytest.param({"WITH_TRANSFER_TO_NPU": "1"}, "not exhaustive", id="with transfer_to_npu"),
-        pytest.param({}, "", id="plain", marks=pytest.mark.exhaustive),
+        pytest.param({}, "", id="plain"),
     ],
 )
 def test_triton_launch_path(run, variables, selection):

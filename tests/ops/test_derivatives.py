@@ -53,7 +53,10 @@ class Case(torch.nn.Module):
         return lambda x: function(x, *self.tensors[1:])
 
 
-@pytest.fixture(params=ENTRIES)
+QUICK = "mhc_res", "hc_post_pre", "svd"  # all ops share the code that these tests are about
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.exhaustive) for name in ENTRIES])
 def case(request):
     return Case(request.param)
 

@@ -10,11 +10,12 @@ import fake_pip
 from ascend.native import gxx
 from ascend.stand_in import CANN_VERSION, SOURCES, cann_environment, editable_build, shared_folder
 
+pytestmark = pytest.mark.exhaustive
+
 SLOW_PRODUCER = "test_keeps_its_place_behind_a_slow_producer"
 MIX = """
 import ctypes, torch, mhc_res_ops
 
-pytestmark = pytest.mark.exhaustive
 ctypes.CDLL("libascendcl.so").stand_in_fail_launches({error})
 x, h_res = torch.empty(2, 3, 5, device="npu"), torch.empty(2, 2, device="npu")
 print("returned", mhc_res_ops.mhc_res(x, h_res).cpu())
@@ -72,7 +73,7 @@ def test_launch_that_jumps_the_queue_is_caught(run, tmp_path):
     [
         (507035, "Ascend910B2", "RuntimeError: .*current working operator name is mhc_res"),
         (0, "Ascend950PR_9579", "RuntimeError: .* built for dav-2201, but Ascend950PR_9579 needs dav-3510"),
-        pytest.param(0, "Ascend310P3", "RuntimeError: .* no kernels for Ascend310P3"),
+        (0, "Ascend310P3", "RuntimeError: .* no kernels for Ascend310P3"),
     ],
     ids=["failed launch", "other chip", "unknown chip"],
 )

@@ -100,6 +100,7 @@ fi
 
 run_tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --numprocesses 2 --dist worksteal -m "$selection" "$@"; }
 
+export TRITON_DISABLE_LINE_INFO=1 # only profilers read it, and it slows the compilers
 install --requirement tests/requirements.txt
 wait $!
 "$python" -m ruff check .

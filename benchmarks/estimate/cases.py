@@ -75,6 +75,10 @@ OTHER_OPS = [
         if name in ("mhc_res", "hc_split_sinkhorn", "sinkhorn", "hash_topk")
     ),
     Case("hc_split_sinkhorn", {"tokens": 8192, "dtype": torch.float32}),
+    *(
+        Case("sinkhorn", {"tokens": count, "rows": rows, "columns": columns, "dtype": torch.float32})
+        for count, rows, columns in [(16, 257, 257), (8, 1024, 1024), (1, 16384, 64), (1, 4096, 3000)]
+    ),
     # The time of a larger matrix depends on how many of its queued rounds run, which only its values can tell.
     Case("svd", {"tokens": 384, "rows": 32, "columns": 32, "dtype": torch.float32}),
 ]

@@ -26,9 +26,9 @@ from recording import intercepted, specialise
 CORES = 48 if ASCEND else 132  # of a 910B and an H100
 # Constants that count columns or tiles, and so take any value. What matters is if they are 1, or fill whole tiles.
 FOLLOW_THE_SIZE = {"D", "SLICES", "TILES", "SPANS", "HELD", "USED_ROWS", "USED_COLUMNS", "K", "CHOSEN"}
-# The same for the layer on Ascend. Its tiles are cut to fit the width, and its operands' parts follow the dtype.
+# The same on Ascend, where tiles and panels are cut to fit the width, and the layer's parts follow the dtype.
 FOLLOW_ON_ASCEND = re.compile(
-    r"(\w*CUT|ROW)\.(LENGTH|SIZE|RAGGED)|SLICING\.STEPS|PARTS\.(LINES|COUNT|SCALED)|.*OF_[XF]\.RIGHT"
+    r"(\w*CUT|ROW)\.(LENGTH|SIZE|RAGGED)|SLICING\.STEPS|PARTS\.(LINES|COUNT|SCALED)|.*OF_[XF]\.RIGHT|PANEL\..*"
 )
 # Input values that take about as long to check as a call takes to compile.
 VALUES_PER_COMPILE = 2**19 if ASCEND else 2**22

@@ -5,3 +5,4 @@ beside it picks one of the two and says what each must supply. docs/architecture
 """
 
 SVD_MAX_SIDE = 1024  # of the shorter side of a matrix; a power of two
+SINKHORN_PROGRAM_SIDE = 256  # one program takes a matrix of up to this many rows and columns

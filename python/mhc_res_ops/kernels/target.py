@@ -6,6 +6,7 @@ Numbers
     widen(x)                    To float32.
     store(pointer, x, mask)     Store float32 values, rounded once to the pointer's dtype.
     pinned(x)                   `x`, which the compiler may move but not compute anew.
+    fresh(total)                A float32 sum that a loop has carried, fit to be stored.
     largest(x, AXIS)            The maximum along an axis, which is kept.
     reciprocal(x)               1 / x, where neither is subnormal.
     power(x), logarithm(x)      In the chip's own base, so that exp(x) = power(x * LOG_E). Subnormal powers may be 0.
@@ -38,7 +39,8 @@ else:
     from .nvidia import blocks, history, primitives  # type: ignore[no-redef]
 
 narrow, narrow_tile, widen, store = primitives.narrow, primitives.narrow_tile, primitives.widen, primitives.store
-pinned, largest, weighted_sums = primitives.pinned, primitives.largest, primitives.weighted_sums
+pinned, fresh = primitives.pinned, primitives.fresh
+largest, weighted_sums = primitives.largest, primitives.weighted_sums
 reciprocal, power, logarithm, LOG_E = primitives.reciprocal, primitives.power, primitives.logarithm, primitives.LOG_E
 dot, dot_floats, MULTIPLIES_FLOAT32 = primitives.dot, primitives.dot_floats, primitives.MULTIPLIES_FLOAT32
 

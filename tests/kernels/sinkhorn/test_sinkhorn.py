@@ -7,11 +7,22 @@ from hypothesis import strategies as st
 
 from mhc_res_ops import reference, sinkhorn
 from mhc_res_ops.cli.entries import ENTRIES
-from support import DEVICE, DTYPES, assert_accurate, assert_same_bits, forward_backward, need_memory, on_device
+from support import (
+    DEVICE,
+    DTYPES,
+    INTERPRETED,
+    assert_accurate,
+    assert_same_bits,
+    forward_backward,
+    need_memory,
+    on_device,
+)
 
 ENTRY = ENTRIES["sinkhorn"]
-# One of each way to hold a matrix: on a lane, on chip, in scratch memory.
-each_size = pytest.mark.parametrize("size", [(4, 4), (12, 20), (130, 140)], ids=str)
+# One of each way to hold a matrix: on a lane, on chip, in scratch memory, spread over the chip.
+each_size = pytest.mark.parametrize("size", [(4, 4), (12, 20), (130, 140), (300, 3)], ids=str)
+spread = pytest.mark.skipif(DEVICE.type == "cuda", reason="on NVIDIA, the reference serves a side over 256")
+LONG_ROW = 600 if INTERPRETED else 8193  # of three spans
 
 
 def test_reference_normalises_columns_then_rows():
@@ -105,15 +116,37 @@ def test_programs_reuse_their_scratch_memory(kernels):
     assert_accurate(ENTRY, (*ENTRY.sample(9 if DEVICE.type == "cpu" else 600, torch.float32, 130, 140), 2))
 
 
-@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4, 3), (2, 0, 4), (2, 4, 0), (1, 257, 3)], ids=str)
-def test_leading_dimensions_empty_and_oversized_matrices(backend, shape):
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4, 3), (2, 0, 4), (2, 4, 0), (257, 3), (0, 257, 3)], ids=str)
+def test_leading_dimensions_and_empty_matrices(backend, shape):
     assert_accurate(ENTRY, (torch.randn(shape), 3))
 
 
-def test_kernels_serve_sides_up_to_256(kernels):
+@pytest.mark.parametrize(("side", "launches"), [(256, 1), pytest.param(257, 23, marks=spread)])
+def test_kernels_serve_any_side(kernels, side, launches):
     with mock.patch("mhc_res_ops.kernels.runtime.Launch.run") as launch:
-        sinkhorn(*on_device(torch.zeros(1, 256, 256)))
-    launch.assert_called_once()
+        sinkhorn(*on_device(torch.zeros(1, side, 200)))
+    assert launch.call_count == launches
+
+
+@spread
+def test_a_row_may_be_masked_in_all_but_one_span(kernels):
+    (x,) = ENTRY.sample(1, torch.float32, 5, LONG_ROW, std=10)
+    x[:, 1, :-2], x[:, 2, 3:] = -torch.inf, -1e9
+    assert_accurate(ENTRY, (x, 2))
+
+
+@spread
+def test_a_spread_matrix_has_the_same_bits_in_any_batch_chunk_or_view(kernels):
+    (x,) = ENTRY.sample(5, torch.float32, 300, 3)
+
+    def results(x):
+        out = sinkhorn(*(leaf := on_device(x)), 2)
+        return [each[-1] for each in (out, *torch.autograd.grad(out, leaf, out))]
+
+    alone = results(x[-1:])
+    assert_same_bits(results(x.mT.contiguous().mT), alone)
+    with mock.patch("mhc_res_ops.kernels.sinkhorn.spread.launches.CHUNK_VALUES", 2 * 4096):
+        assert_same_bits(results(x), alone)
 
 
 @pytest.mark.parametrize(("iters", "error"), [(0, ValueError), (1001, ValueError), (2.0, TypeError), (True, TypeError)])

@@ -31,6 +31,12 @@ def pinned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fresh(total: tl.tensor) -> tl.tensor:
+    """A sum that a loop has carried, in a new buffer. Stored directly, it would be copied one value at a time."""
+    return total * tl.minimum(tl.num_programs(0), 1).to(tl.float32)  # a one that the compiler cannot drop
+
+
+@triton.jit
 def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """To pass over NaN would take several more instructions."""
     return tl.max(x, AXIS, keep_dims=True, propagate_nan=tl.PropagateNan.ALL)

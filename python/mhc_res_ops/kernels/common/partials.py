@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
 # A few columns are spread thinly, so that more cores share the latency of the rows.
 NARROW = per_chip(nvidia=Tile(1024, 1, warps=8), ascend=Tile(512, 8), interpreter=Tile(64, 64))
-WIDE = per_chip(nvidia=Tile(8, 256, unroll=4), ascend=Tile(8, 1024), interpreter=Tile(8, 4096))
+WIDE = per_chip(nvidia=Tile(8, 256, unroll=4), ascend=Tile(32, 256), interpreter=Tile(8, 4096))
 MOST_NARROW = 1024  # columns; from here on, wide tiles keep several cores busy
 
 
@@ -45,8 +45,9 @@ def sum_partials_kernel(
 
 
 @plan
-def plan_sum(device: torch.device, rows: int, columns: int) -> Launch:
-    tile = NARROW if columns <= MOST_NARROW else WIDE
+def plan_sum(device: torch.device, rows: int, columns: int, tile: Tile | None = None) -> Launch:
+    """The tile fixes the order of the sum. Unless it is given, it depends on the number of columns."""
+    tile = tile or (NARROW if columns <= MOST_NARROW else WIDE)
     return Launch(
         sum_partials_kernel,
         programs(cdiv(columns, tile.columns), device),

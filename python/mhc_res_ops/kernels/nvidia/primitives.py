@@ -140,3 +140,8 @@ def weighted_sums(
             total += widen(tiles[i]) * weights[i * TILE_STEP + j * SUM_STEP]
         sums += (total if ROUND_TO is None else _narrow_pairs(total, ROUND_TO, PINNED=True),)
     return sums
+
+
+@triton.jit
+def fresh(total: tl.tensor) -> tl.tensor:
+    return total

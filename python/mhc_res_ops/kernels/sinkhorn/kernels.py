@@ -12,6 +12,7 @@ from ..common.floats import maximum
 from ..common.functions import exp
 from ..common.ranges import tile_range
 from ..target import LOG_E, logarithm, power, reciprocal
+from .formulas import aspect, column_sums_backward, rounded_away
 from .layout import COLUMN_AXIS, ROW_AXIS, Group
 from .panels import fetch, keep, load_panel, max_over, present, store_panel, sum_over, zero_panel
 from .target import restore_line, save_line
@@ -47,8 +48,7 @@ def _prepare(
         given = load_panel(x, stride, group, panel, -float("inf"), LAYOUT)
         logits = given - tops
         sums += sum_over(exp(logits), ROW_AXIS, LAYOUT)
-        # What that subtraction has rounded away. It matters in a row that lies far below the others.
-        lost = tl.where(logits > -float("inf"), given - logits - tops, 0.0)
+        lost = rounded_away(given, tops, logits)
         logits = tl.where(present(group, panel, ROW_AXIS, LAYOUT) > 0, logits, 0.0)
         kept = keep(scratch, panel, (logits - max_over(logits, COLUMN_AXIS, LAYOUT) + lost) * LOG_E, LAYOUT)
     if not LAYOUT.RESIDENT:
@@ -71,12 +71,6 @@ def _softmax_rows_backward(softmax: tl.tensor, grad: tl.tensor, LAYOUT: tl.const
 
 
 @triton.jit
-def _aspect(group: Group) -> tl.tensor:
-    """N / M. Column sums tend to M / N; left in, that factor would make the potentials grow without end."""
-    return group.columns.to(tl.float32) / group.rows.to(tl.float32)
-
-
-@triton.jit
 def _step(
     kept: tl.tensor, scratch: tl.tensor, g: tl.tensor, group: Group, panels: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
@@ -84,7 +78,7 @@ def _step(
     matrix = _softmax_rows(kept, scratch, g, group, 0, LAYOUT)
     for panel in range(1, panels):
         matrix += _softmax_rows(kept, scratch, g, group, panel, LAYOUT)
-    return g + _potentials(sum_over(matrix, ROW_AXIS, LAYOUT) * _aspect(group), group, LAYOUT)
+    return g + _potentials(sum_over(matrix, ROW_AXIS, LAYOUT) * aspect(group.rows, group.columns), group, LAYOUT)
 
 
 @triton.jit
@@ -181,7 +175,7 @@ def sinkhorn_backward_kernel(
                     save_line(history + slot * LAYOUT.line, replayed, LAYOUT)
                 tl.debug_barrier()
             earlier = restore_line(_slot(history, step, iters, SEGMENT, LAYOUT.line), LAYOUT)
-            grad_sums = -grad_g * power(later - earlier) * _aspect(group)
+            grad_sums = column_sums_backward(grad_g, earlier, later, group.rows, group.columns)
             later, terms = earlier, zero_panel(LAYOUT)
             for panel in range(panels):
                 term = _softmax_rows_backward(

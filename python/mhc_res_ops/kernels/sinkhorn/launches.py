@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import SINKHORN_PROGRAM_SIDE
 from ..common.blocks import as_rows
 from ..runtime import Launch, cdiv, empty, plan, programs
+from . import spread
 from .kernels import sinkhorn_backward_kernel, sinkhorn_kernel
 from .layout import Layout
 from .target import block_group, panel_layout
@@ -56,6 +58,8 @@ def _plan(device: torch.device, shape: torch.Size, iters: int, backward: bool, *
 
 def forward(log_alpha: Tensor, iters: int) -> Tensor:
     shape = log_alpha.shape
+    if max(shape[-2:]) > SINKHORN_PROGRAM_SIDE:
+        return spread.forward(log_alpha, iters)
     x, stride = as_rows(log_alpha, shape[-2] * shape[-1])
     launch, scratch, _ = _plan(log_alpha.device, shape, iters, backward=False, stride=stride)
     out = empty(log_alpha, *shape, dtype=log_alpha.dtype)
@@ -65,6 +69,8 @@ def forward(log_alpha: Tensor, iters: int) -> Tensor:
 
 def backward(grad: Tensor, log_alpha: Tensor, iters: int) -> Tensor:
     shape = log_alpha.shape
+    if max(shape[-2:]) > SINKHORN_PROGRAM_SIDE:
+        return spread.backward(grad, log_alpha, iters)
     (x, stride), (rows, grad_stride) = as_rows(log_alpha, shape[-2] * shape[-1]), as_rows(grad, shape[-2] * shape[-1])
     launch, scratch, history = _plan(grad.device, shape, iters, backward=True, stride=stride, grad_stride=grad_stride)
     grad_x = empty(grad, *shape, dtype=log_alpha.dtype)

@@ -59,13 +59,12 @@ def _ascend_on_cpu():
 def pytest_collection_modifyitems(items):
     """Each of these tests compiles kernels of its own for Ascend. The quick run has time only for the plans.
 
-    It also leaves the shifted ops to their own test file, since they share most of their code with the other layer,
-    and leaves out the tests that only try sizes.
+    It also leaves the ops that share most of their code with another to their own test files, and leaves out the tests
+    that only try sizes.
     """
     for item in items:
-        for_a_shifted_op = "hc_shifted" in item.name or "hc_collapse" in item.name
         if (
-            for_a_shifted_op
+            any(op in item.name for op in ("hc_shifted", "hc_collapse", "svd_lowrank"))
             or item.get_closest_marker("sizes")
             or (ASCEND_ON_CPU and item.path.name != "test_plans.py")
         ):

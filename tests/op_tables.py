@@ -14,3 +14,5 @@ PER_TOKEN = {
 # Few iterations, for Triton's interpreter.
 FEW_ITERATIONS = {name: {"sinkhorn_iters": 2} for name in ENTRIES if name.endswith(("_pre", "_sinkhorn"))}
 FEW_ITERATIONS["sinkhorn"] = {"iters": 2}
+# Without oversampling, even the entry's small sample goes through the range finder.
+FEW_ITERATIONS["svd_lowrank"] = {"oversample": 0, "iters": 0}

@@ -4,6 +4,7 @@ from . import nn, reference
 from .integrations import patch
 from .ops.hash_topk import check_routing_table, hash_topk
 from .ops.layer import hc_head, hc_post, hc_post_pre, hc_pre
+from .ops.low_rank import svd_lowrank
 from .ops.mhc_res import mhc_res, mhc_res_einsum
 from .ops.shifted import hc_collapse, hc_shifted_post_pre, hc_shifted_pre
 from .ops.sinkhorn import sinkhorn
@@ -32,6 +33,7 @@ __all__ = [
     "reference",
     "sinkhorn",
     "svd",
+    "svd_lowrank",
     "svdvals",
 ]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import range_finder
 from .svd_gradient import with_gradient
 
 
@@ -237,9 +238,8 @@ def svd_factors(x: Tensor, rank: int | None, lift: bool) -> tuple[Tensor, Tensor
     """`svd`. With `lift`, S is as it would be if `x` required grad: see svd_gradient.py."""
     wide, valid = _decomposable(x)
     u, s, vh = torch.linalg.svd(wide, full_matrices=False)
-    signs, short = valid, (u.mT if x.shape[-2] < x.shape[-1] else vh).detach()
-    if short.numel():
-        signs = valid.where(short.amax(-1) >= -short.amin(-1), -valid)
+    short = u if x.shape[-2] < x.shape[-1] else vh.mT
+    signs = valid * range_finder.signs_of(short)[..., 0, :] if short.numel() else valid
     u, s, vh = u * signs[..., None, :], s * valid, vh * signs[..., None]
     u, s, vh = with_gradient(_wide(x), u, s, vh, lift, float16=x.dtype == torch.float16)
     factors = u[..., :rank], s[..., :rank], vh[..., :rank, :]
@@ -256,3 +256,23 @@ def svdvals(x: Tensor) -> Tensor:
     """S of `svd`."""
     wide, valid = _decomposable(x)
     return (torch.linalg.svdvals(wide) * valid).to(x.dtype)
+
+
+def svd_lowrank(
+    x: Tensor, rank: int, *, oversample: int = 8, iters: int = 2, seed: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`svd` of the part of x that lies in `rank + oversample` directions. range_finder.py says how those are found."""
+    if rank + oversample >= min(x.shape[-2:]):
+        return svd(x, rank=rank)
+    wide, valid = _decomposable(x)
+    a, peak = range_finder.normalised(wide, wide.dtype)
+    basis = range_finder.sketch(a, rank + oversample, seed)
+    with torch.autocast(x.device.type, enabled=False):
+        for step in range(2 * iters + 1):
+            y = (a.mT if step % 2 else a) @ basis
+            u, s, vh = torch.linalg.svd(y.detach(), full_matrices=False)
+            # The sum is u, and its span follows that of y. Unlike y it is well conditioned, even at short rank.
+            turning = (y - y.detach()) @ (vh.mT * range_finder.inverse_values(s, rank, iters)[..., None, :])
+            basis = torch.linalg.qr(u + turning).Q
+        u, s, vh = svd_factors(basis.mT @ a, rank, lift=False)
+        return range_finder.results(x, basis @ u * valid[..., None], s * valid, vh * valid[..., None], peak)

@@ -202,6 +202,17 @@ def _svd_known(index: int) -> tuple[Arguments, int, Tensor]:
     return (torch.ones(8, 4),), index, torch.tensor([32**0.5, 0, 0, 0])
 
 
+def _lowrank_sample(
+    tokens: int, dtype: torch.dtype, rows: int = 5, columns: int = 3, rank: int = 2, spaced: bool = False
+) -> Arguments:
+    return *_svd_sample(tokens, dtype, rows, columns, spaced), rank
+
+
+def _lowrank_known() -> tuple[Arguments, int, Tensor]:
+    """A matrix of rank one, and so large that its range is searched for."""
+    return (torch.ones(10, 40), 1), 1, torch.tensor([20.0])
+
+
 _SVD: dict[str, Any] = {
     "tolerance": (2e-5, 3e-4),
     "timed": {"tokens": 64, "dtype": torch.float32, "rows": 512, "columns": 256},
@@ -256,5 +267,12 @@ ENTRIES = {
         ),
         Entry("svd", _svd_sample, lambda: _svd_known(1), **_SVD),
         Entry("svdvals", _svd_sample, lambda: _svd_known(0), **_SVD, large={"tokens": 2, "rows": 150, "columns": 70}),
+        Entry(
+            "svd_lowrank",
+            _lowrank_sample,
+            _lowrank_known,
+            tolerance=_SVD["tolerance"],
+            timed={"tokens": 64, "dtype": torch.float32, "rows": 1024, "columns": 1024, "rank": 24},
+        ),
     )
 }

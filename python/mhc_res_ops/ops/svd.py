@@ -21,30 +21,32 @@ def svd(x: Tensor, *, rank: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     Each singular vector of the shorter side has its largest entry positive. A matrix that holds NaN or infinity gives
     NaN. If both sides are over 1,024, `torch.linalg.svd` serves.
     """
-    side, backend = _check(x)
+    side = checked_side(x)
     if rank is not None:
         require.integer("rank", rank, 1, side)
-    u, s, vh, *_ = _call(x, side if rank is None else rank, False, backend)
+    u, s, vh, *_ = _call(x, side if rank is None else rank, False, _backend(side))
     return u, s, vh
 
 
 def svdvals(x: Tensor) -> Tensor:
     """S of `svd`, without the work on the vectors."""
-    _, backend = _check(x)
-    _, s, *_ = _call(x, None, False, backend)
+    _, s, *_ = _call(x, None, False, _backend(checked_side(x)))
     return s
 
 
-def _check(x: Tensor) -> tuple[int, str | None]:
-    """Returns the shorter side and the backend."""
+def checked_side(x: Tensor) -> int:
+    """The shorter side of the matrices."""
     require.tensor("x", x)
     if x.dim() < 2:
         raise require.wrong_shape("x", x, "[..., m, n]")
-    side = min(x.shape[-2:])
-    return side, requested() if 0 < side <= SVD_MAX_SIDE else "reference"
+    return min(x.shape[-2:])
 
 
-def _shapes(shape: torch.Size, rank: int | None) -> tuple[tuple[int, ...], ...]:
+def _backend(side: int) -> str | None:
+    return requested() if 0 < side <= SVD_MAX_SIDE else "reference"
+
+
+def factor_shapes(shape: torch.Size, rank: int | None) -> tuple[tuple[int, ...], ...]:
     """Of U, S and Vh. Without a `rank` there are all values and no vectors."""
     *batch, m, n = shape
     return (*batch, m, rank or 0), (*batch, rank or min(m, n)), (*batch, rank or 0, n)
@@ -52,7 +54,7 @@ def _shapes(shape: torch.Size, rank: int | None) -> tuple[tuple[int, ...], ...]:
 
 def _whole_shapes(shape: torch.Size, keep: bool) -> tuple[tuple[int, ...], ...]:
     """Of the whole of U, S and Vh, which are float32. They are empty unless the kernels' backward will need them."""
-    return _shapes(shape, min(shape[-2:])) if keep else ((*shape[:-2], 0),) * 3
+    return factor_shapes(shape, min(shape[-2:])) if keep else ((*shape[:-2], 0),) * 3
 
 
 def _empty_whole(x: Tensor, keep: bool) -> list[Tensor]:
@@ -61,13 +63,13 @@ def _empty_whole(x: Tensor, keep: bool) -> list[Tensor]:
 
 def _fake(x: Tensor, rank: int | None, keep: bool, backend: str | None) -> tuple[Tensor, ...]:
     whole = _empty_whole(x, keep and not takes_reference(backend, x.device))
-    return *map(x.new_empty, _shapes(x.shape, rank)), *whole
+    return *map(x.new_empty, factor_shapes(x.shape, rank)), *whole
 
 
 def _reference(x: Tensor, rank: int | None, keep: bool) -> tuple[Tensor, ...]:
     if rank is not None:
         return *reference.svd_factors(x, rank, lift=keep), *_empty_whole(x, keep=False)
-    u_shape, _, vh_shape = _shapes(x.shape, None)
+    u_shape, _, vh_shape = factor_shapes(x.shape, None)
     return x.new_empty(u_shape), reference.svdvals(x), x.new_empty(vh_shape), *_empty_whole(x, keep=False)
 
 
@@ -76,7 +78,7 @@ def _results(shape: torch.Size, dtype: torch.dtype, rank: int | None, keep: bool
     """What the kernels allocate."""
     from ..kernels.runtime import buffer
 
-    leading = [buffer(each, dtype) for each in _shapes(shape, rank)]
+    leading = [buffer(each, dtype) for each in factor_shapes(shape, rank)]
     return *leading, *(buffer(each, torch.float32) for each in _whole_shapes(shape, keep))
 
 

@@ -60,7 +60,7 @@ def _in_blocks(x: Tensor, view: View, factors: dict[str, Tensor], rank: int, vec
     )
 
 
-def _decompose(x: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
+def decompose(x: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> None:
     """Fill the contiguous factors of x [..., m, n], to the rank that `s` has. `u` and `vh` may be empty."""
     if not s.numel():
         return
@@ -79,10 +79,10 @@ def forward(x: Tensor, results: Sequence[Buffer], keep: bool) -> list[Tensor]:
     """The six `results`: the leading U, S and Vh, then room for the whole ones, which are filled with `keep`."""
     u, s, vh, whole_u, whole_s, whole_vh = tensors = allocate(x, results)
     if not keep:
-        _decompose(x, u, s, vh)
+        decompose(x, u, s, vh)
         return tensors
-    _decompose(x, whole_u, whole_s, whole_vh)
-    if u.numel():
+    decompose(x, whole_u, whole_s, whole_vh)
+    if u.shape[-1]:
         lift(whole_s, s)
         for result, whole in (u, whole_u), (vh, whole_vh):
             result.copy_(whole.as_strided(result.shape, whole.stride()))

@@ -1,4 +1,4 @@
-"""Batched matrix products at float32 accuracy, for the SVD's backward.
+"""Batched matrix products at float32 accuracy, for the SVD's backward and `svd_lowrank`.
 
 torch.matmul would follow the user's TF32 setting, and takes far too long over many tiny matrices.
 """
@@ -145,12 +145,20 @@ def tile_side(size: int, most: int) -> int:
 
 @plan
 def _plan(
-    device: torch.device, a: torch.Size, b: torch.Size, transposed: str, added: tuple[int, ...], whole: bool
+    device: torch.device,
+    a: torch.Size,
+    b: torch.Size,
+    transposed: str,
+    added: tuple[int, ...],
+    whole: bool,
+    largest_tiles: bool,
 ) -> Product:
     """`added` is the shape of the added matrix, or empty. A sum that must stay `whole` has one share."""
     m, k = (a[-1], a[-2]) if transposed == "a" else a[-2:]
     count, n = a[:-2].numel(), b[-2 if transposed == "b" else -1]
     rows, columns, step = tile_side(m, LIMITS.side), tile_side(n, LIMITS.side), tile_side(k, LIMITS.step)
+    if largest_tiles:
+        rows, columns, step = LIMITS.side, LIMITS.side, LIMITS.step
     down, across, steps = cdiv(m, rows), cdiv(n, columns), cdiv(k, step)
     tiles, (added_m, added_n) = count * down * across, added or (0, 0)
     shares = 1 if whole else max(min(LIMITS.per_core * cores(device) // max(tiles, 1), steps // LIMITS.least_steps), 1)
@@ -184,14 +192,16 @@ def matmul(
     added: Tensor | None = None,
     divisors: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
+    largest_tiles: bool = False,
 ) -> Tensor:
     """a @ b, or with `transposed` "a" or "b" its transpose, plus `ratio`(added, divisors). All are contiguous.
 
-    `added` may be smaller than the result. `divisors` has a value for each index of the result's shorter side.
+    `added` may be smaller than the result. `divisors` has a value for each index of the result's shorter side. The
+    tiles fit the sizes, unless `largest_tiles` is set.
     """
     whole = added is not None or dtype != torch.float32
     launch, shape, shares = _plan(
-        a.device, a.shape, b.shape, transposed, () if added is None else added.shape[-2:], whole
+        a.device, a.shape, b.shape, transposed, () if added is None else added.shape[-2:], whole, largest_tiles
     )
     out = empty(a, *((shares, *shape) if shares > 1 else shape), dtype=dtype)
     launch.run(a=a, b=b, added=added, divisors=divisors, out=out)

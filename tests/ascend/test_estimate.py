@@ -36,7 +36,7 @@ class Limits(NamedTuple):
 LIMITS = {
     "hc_pre": [Limits(3, 2.1, 1150, 25), Limits(7, 2.7, 1600, 38)],
     "hc_post": [Limits(1, 1.05, 3600, 44), Limits(3, 1.4, 1400, 38)],
-    "hc_post_pre": [Limits(3, 2.0, 1600, 69), Limits(9, 3.1, 950, 220)],
+    "hc_post_pre": [Limits(3, 2.0, 1600, 69), Limits(8, 2.3, 900, 160)],
 }
 
 
@@ -113,6 +113,14 @@ def test_the_compilers_flags_make_the_cores_take_turns_at_each_buffer(slow_cube)
     assert _turns(launch, program, slow_cube) == expected
     without_flags = [[each for each in core if not isinstance(each, Signal)] for core in program]
     assert _turns(launch, without_flags, slow_cube) != expected
+
+
+def test_in_the_shifted_forward_the_cube_and_the_vector_cores_do_not_wait_for_each_other():
+    with recorded(CHIP) as launches:
+        layer("hc_shifted_pre", TOKENS, backward=False).run()
+    cores = next(each for each in launches if each.name == "project_and_collapse_kernel").program(0)
+    assert [bool(core) for core in cores] == [True] * 3
+    assert not [each for core in cores for each in core if isinstance(each, Signal)]
 
 
 @triton.jit

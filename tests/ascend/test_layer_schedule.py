@@ -1,7 +1,12 @@
 """What the layer's schedule for Ascend must keep beyond right values on plain input, on compiled code."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
+import triton
+from torch.utils.checkpoint import checkpoint
 
 import mhc_res_ops
 from ascend.on_cpu import compiled_for_ascend
@@ -37,8 +42,13 @@ def assert_accurate(entry, function, exact, arguments):
         assert [index for index, (error, dtype) in enumerate(group) if error > limit + rounding(dtype)] == []
 
 
-def test_a_tokens_bits_depend_on_neither_its_place_nor_the_count():
-    arguments, function = sample(131), with_norm(hc_post_pre)
+def _shifted(f, x, post, *rest, **options):
+    return mhc_res_ops.hc_shifted_post_pre(f, x, post.flip(-1), post, *rest, **options)
+
+
+@pytest.mark.parametrize("op", [hc_post_pre, _shifted])
+def test_a_tokens_bits_depend_on_neither_its_place_nor_the_count(op):
+    arguments, function = sample(131), with_norm(op)
     whole = function(*arguments)
     for part in slice(130, 131), slice(3, 40), slice(1, 131):  # the first two take the tiles of decoding
         outputs = function(*[x[part] for x in arguments[:PER_TOKEN]], *arguments[PER_TOKEN:])
@@ -76,6 +86,37 @@ def test_the_cube_gets_sources_of_two_dtypes(of_x, of_f):
     sources = f.to(of_f), x.to(of_x), post.half(), comb.bfloat16()
     assert_accurate(POST, hc_post, POST.exact(of_x), sources)
     assert_accurate(POST_PRE, hc_post_pre, POST_PRE.exact(of_x), [*sources, *weights])
+
+
+def _changed_in_place(*arguments):
+    out, *others = hc_post_pre(*arguments)
+    return out.mul_(2) / 2, *others
+
+
+def _checkpointed(*arguments):
+    return checkpoint(hc_post_pre, *arguments, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("function", "posts"), [(hc_post_pre, 0), (_changed_in_place, 1), (_checkpointed, 2)])
+def test_the_backward_finds_the_streams_again_only_if_it_must(function, posts):
+    """A checkpoint's rerun counts too. A second backward always finds them again, and must give the same bits."""
+    leaves = placed(sample(21)[:-1], "cpu")
+    outputs = function(*leaves)
+    grads = random_grads(outputs)
+    with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as run:
+        first = torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
+    assert [call.args[0].__name__ for call in run.call_args_list].count("post_kernel") == posts
+    torch.testing.assert_close(first, torch.autograd.grad(outputs, leaves, grads), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [hc_post_pre, _checkpointed])
+def test_the_streams_are_freed_by_the_backward_or_by_a_checkpoint(function):
+    out, y, _, _ = function(*placed(sample(21)[:-1], "cpu"))
+    memory = weakref.ref(out.untyped_storage())
+    del out
+    assert (memory() is None) == (function is _checkpointed)
+    y.sum().backward()
+    assert memory() is None
 
 
 def test_no_tokens_give_the_weights_zero_gradients():

@@ -68,6 +68,20 @@ def test_has_hooks(kind):
         assert not internals.has_hooks(module)
 
 
+def test_change_count():
+    x = torch.ones(2)
+    alias = x.detach()
+    before = internals.change_count(alias)
+    x[:1].mul_(2)
+    assert internals.change_count(alias) == before + 1
+
+
+def test_saving_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.saving_hooks()
+    assert internals.saving_hooks() is None
+
+
 def test_running_checkpoint_and_wrap_rerun():
     def noted(rerun):
         return lambda *arguments: events.append("wrapper") or rerun(*arguments)

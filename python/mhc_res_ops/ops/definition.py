@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Function = Callable[..., Any]
@@ -33,6 +34,9 @@ class Definition:
     item_dims: Mapping[str, int]
     # Further outputs, which only `gradients` reads.
     kept: tuple[str, ...] = ()
+    # Says for a backend and a device whether `gradients` has less to do if it gets the first output too, under that
+    # output's name. It must manage without: see `eager_node`.
+    wants_output: Callable[[str | None, torch.device], bool] | None = None
     # Options that take these values whenever autograd records the call.
     when_recorded: Mapping[str, Any] = field(default_factory=dict)
     # Whether the op takes a fixed number of dims, so that `vmap` must merge its batch into dim 0.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends import takes_reference
 from .batching import run_batched
 from .definition import Definition, Function
-from .internals import in_forward_mode, in_transform
+from .internals import change_count, in_forward_mode, in_transform, saving_hooks
 
 
 def _refuse(what: str) -> NoReturn:
@@ -93,6 +93,12 @@ def _kernel_gradients(definition: Definition, named: dict[str, Any], wanted: lis
     return dict(zip(wanted, found, strict=True))
 
 
+def _take_output(ctx: Any) -> Tensor | None:
+    """The output that `eager_node` holds, unless its owner has changed it. The node lets go of it."""
+    output, changes = vars(ctx).pop("held_output")
+    return output if change_count(output) == changes else None
+
+
 def _node_methods(definition: Definition) -> tuple[Function, Function]:
     """What saves a call, and the backward."""
     tensors, kept = len(definition.tensors), len(definition.kept)
@@ -109,6 +115,8 @@ def _node_methods(definition: Definition) -> tuple[Function, Function]:
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         grads = grads[:-kept] if kept else grads
         named = dict(zip(names, grads + ctx.saved_tensors + ctx.options, strict=True))
+        if definition.wants_output and "held_output" in vars(ctx):
+            named[definition.outputs[0]] = _take_output(ctx)
         wanted = [name for name, needed in zip(definition.tensors, ctx.needs_input_grad, strict=False) if needed]
         if all(grad is None for grad in grads):
             found: Mapping[str, Any] = {}
@@ -128,13 +136,20 @@ def _subclass(name: str, **methods: Function) -> Any:
 
 
 def eager_node(definition: Definition, run: Function) -> Any:
-    """The `autograd.Function` of a plain eager call. It has no `setup_context`, which would double its host time."""
+    """The `autograd.Function` of a plain eager call. It has no `setup_context`, which would double its host time.
+
+    It holds an output that the gradients want. Saving that would forbid its owner to change it in place. Under hooks
+    for saved tensors, as in a checkpoint, it holds nothing, since they are there to free memory.
+    """
     save, backward = _node_methods(definition)
+    backend_at, wants_output = definition.arguments.index("backend"), definition.wants_output
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         arguments = definition.as_recorded(arguments)
         output = run(*arguments)
         save(ctx, arguments, output)
+        if wants_output and wants_output(arguments[backend_at], arguments[0].device) and saving_hooks() is None:
+            ctx.held_output = output[0].detach(), change_count(output[0])
         return output
 
     return _subclass(definition.name, forward=forward, backward=backward, jvp=_refuse_forward_mode)

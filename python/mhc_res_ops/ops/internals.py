@@ -37,12 +37,25 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(own or torch.nn.modules.module._has_any_global_hook())
 
 
+def change_count(x: torch.Tensor) -> int:
+    """How often `x` or a view of it has been changed in place. No public call says so.
+
+    With it, the backward of `hc_post_pre` on Ascend need not find x' again, which would add a quarter to its time.
+    """
+    return x._version
+
+
+def saving_hooks() -> Any:
+    """The innermost pair of hooks for saved tensors, or None. No public call says so."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def running_checkpoint() -> Any:
     """The innermost non-reentrant checkpoint whose forward is running in this thread, or None.
 
     Only its hooks for saved tensors know of it. No public call lets the code inside a checkpoint reach the rerun.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saving_hooks()
     if hooks is None:
         return None
     pack: Any = hooks[0]

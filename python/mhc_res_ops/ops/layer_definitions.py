@@ -137,6 +137,11 @@ def fake_backward(x: Tensor, f: Tensor | None, **named: Any) -> tuple[Tensor, ..
     )
 
 
+def wants_streams(backend: str | None, device: torch.device) -> bool:
+    """Whether the backward of a fused op would read x'."""
+    return not takes_reference(backend, device) and kernels().BACKWARD_READS_OUT
+
+
 def kept_stats(stats: Tensor) -> Tensor:
     require.kept_by_kernels(stats)
     return stats.contiguous()  # `vmap` may have expanded it
@@ -165,6 +170,7 @@ def _hc_layer_backward(
     post_scale: float = 2.0,
     post_eps: float = 0.0,
     rms_eps_outside: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     found = kernels().backward(
         Gradients(grad_out, grad_y, grad_post, grad_comb),
@@ -172,6 +178,7 @@ def _hc_layer_backward(
         Weights(fn, scale, base, norm_weight),
         options_of(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside),
         None if stats is None else kept_stats(stats),
+        out,
     )
     grad_x = x.new_empty(0, dtype=torch.float32) if found.x is None else found.x
     return grad_x, found.f, found.comb_and_post, found.fn_and_norm_weight, found.base_and_scale
@@ -214,6 +221,15 @@ post = register(
         _hc_post, reference.hc_post, lambda x, **_: x.new_empty(x.shape), outputs=("out",), gradients=_post_gradients
     )
 )
-post_pre = register(_layer_op(_hc_post_pre, _reference_post_pre, fake, outputs=("out", *_PRE.outputs), kept=_PRE.kept))
+post_pre = register(
+    _layer_op(
+        _hc_post_pre,
+        _reference_post_pre,
+        fake,
+        outputs=("out", *_PRE.outputs),
+        kept=_PRE.kept,
+        wants_output=wants_streams,
+    )
+)
 head = register(_layer_op(_hc_head, _reference_head, fake, outputs=("y",), kept=_PRE.kept))
 pre_through = through_node(_PRE)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -186,13 +187,14 @@ def _have_memory(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def backward_op(fake: Function) -> Callable[[Function], Callable[[Mapping[str, Any]], Any]]:
-    """Register a function that launches an op's backward kernels. Its tensors come first, and `fake` gets names.
+    """Register a function that launches an op's backward kernels. It has several tensors, and `fake` gets names.
 
     The result takes a mapping, and picks the function's arguments from it. Those that it lacks are None.
     """
 
     def decorate(function: Function) -> Callable[[Mapping[str, Any]], Any]:
-        names, tensors = parameter_names(function), len(tensor_names(function))
+        names = parameter_names(function)
+        tensors_among = operator.itemgetter(*map(names.index, tensor_names(function)))
 
         def run(*arguments: Any) -> Any:
             for x in arguments:
@@ -205,7 +207,7 @@ def backward_op(fake: Function) -> Callable[[Function], Callable[[Mapping[str, A
 
         def call(named: Mapping[str, Any]) -> Any:
             arguments = tuple(map(named.get, names))
-            inputs = arguments[:tensors]
+            inputs = tensors_among(arguments)
             return (run if is_plain_eager(inputs) and _have_memory(inputs) else op)(*arguments)
 
         return call

@@ -9,7 +9,17 @@ from torch import Tensor
 from .. import reference
 from ..kernels.layer.arguments import Gradients, Sources, Weights
 from .definition import Definition
-from .layer_definitions import ITEM_DIMS, fake, fake_backward, kept_stats, kernels, no_stats, options_of, unpacked
+from .layer_definitions import (
+    ITEM_DIMS,
+    fake,
+    fake_backward,
+    kept_stats,
+    kernels,
+    no_stats,
+    options_of,
+    unpacked,
+    wants_streams,
+)
 from .library import backward_op, register, through_node
 
 
@@ -103,6 +113,7 @@ def _hc_shifted_backward(
     base: Tensor,
     norm_weight: Tensor | None,
     stats: Tensor,
+    out: Tensor | None,
     iters: int,
     eps: float,
     rms_eps: float,
@@ -118,6 +129,7 @@ def _hc_shifted_backward(
         Weights(fn, scale, base, norm_weight),
         options_of(iters, eps, rms_eps, norm_eps, convention, post_scale, post_eps, rms_eps_outside, shifted=True),
         kept_stats(stats),
+        out,
     )
 
 
@@ -143,5 +155,7 @@ collapse = register(
     Definition(_hc_collapse, reference.hc_collapse, _fake_collapse, _collapse_gradients, ("y",), _ITEM_DIMS)
 )
 pre = register(_PRE)
-post_pre = register(_shifted_op(_hc_shifted_post_pre, _reference_post_pre, outputs=("out", *_PRE.outputs)))
+post_pre = register(
+    _shifted_op(_hc_shifted_post_pre, _reference_post_pre, outputs=("out", *_PRE.outputs), wants_output=wants_streams)
+)
 pre_through = through_node(_PRE)

@@ -98,6 +98,11 @@ def stats_row(n: int, mixes: int) -> StatsRow:
     return StatsRow(pre=mixes, inverse_rms=mixes + n, length=row_length(mixes + n + 1))
 
 
+def has_matrix(n: int, fn_rows: int) -> bool:
+    """Whether fn has rows for comb, beyond those for pre and post."""
+    return fn_rows > 2 * n
+
+
 def room_for_mixes(n: int, fn_rows: int) -> int:
     """The layer without a matrix leaves room for the mixes of one, and so shares the full layer's tiles and kernels."""
     return (2 + n) * n if fn_rows == 2 * n else fn_rows
@@ -106,7 +111,7 @@ def room_for_mixes(n: int, fn_rows: int) -> int:
 def describe_outputs(x_shape: torch.Size, dtype: torch.dtype, fn_rows: int, with_post: bool, shifted: bool) -> Outputs:
     """The size and the dtype of each. Without a matrix comb is empty, since a registered op cannot return None."""
     *batch, n, width = x_shape
-    head, side = fn_rows == n, n if fn_rows > 2 * n else 0
+    head, side = fn_rows == n, n if has_matrix(n, fn_rows) else 0
     return Outputs(
         out=(tuple(x_shape), dtype) if with_post else None,
         y=((*batch, width), dtype),

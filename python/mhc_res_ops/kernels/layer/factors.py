@@ -22,7 +22,7 @@ from ..common.partials import sum_partials
 from ..common.ranges import Range, tile_range
 from ..runtime import Buffer, Launch, allocate, buffer, cdiv, empty, plan, programs
 from ..target import load_mixes, store_block, store_mixes
-from .arguments import Gradients, Options, Weights
+from .arguments import Gradients, Options, Weights, has_matrix
 from .gating import Gating, gating_arguments, inverse_rms_backward
 from .shape import Shape
 
@@ -212,7 +212,7 @@ def find_factors(
     _, scale, base, norm_weight = weights
     assert base is not None
     n = shape.N
-    norm, matrix = norm_weight is not None, base.numel() > 2 * n
+    norm, matrix = norm_weight is not None, has_matrix(n, base.numel())
     grad_post, post_stride = as_rows(grads.post, n)
     grad_comb, comb_stride = as_rows(grads.comb if matrix else None, n * n)
     launch, buffers = _plan(

@@ -19,6 +19,8 @@ from .norm_products import token_products
 from .post import post_arguments, post_backward_kernel
 from .stream_gradients import write_stream_gradients
 
+BACKWARD_READS_OUT = True  # the cube can only take x' from memory
+
 
 @plan
 def _plan_post(device: torch.device, tokens: int, n: int, width: int, itemsize: int) -> Launch:
@@ -27,7 +29,7 @@ def _plan_post(device: torch.device, tokens: int, n: int, width: int, itemsize: 
 
 
 def backward(
-    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
+    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None, out: Tensor | None
 ) -> PackedGradients:
     given, inputs, weights = contiguous(grads), contiguous(sources), weights.contiguous()
     x, f, fn, norm_weight = inputs["x"], inputs["f"], weights.fn, weights.norm_weight
@@ -42,7 +44,7 @@ def backward(
         launch.run(grad_out=given["out"], post=sources.post, comb=sources.comb, grad_x=grad_x, grad_f=grad_f)
         return PackedGradients(grad_x, grad_f, of_tokens, empty(x, 0), empty(x, 0))
 
-    streams = x if f is None else post(sources)  # x' is not saved, since its owner may change it in place
+    streams = x if f is None else post(sources) if out is None else out.contiguous().view(x.shape)
     grad_y = x.new_zeros(tokens, width) if grads.y is None else given["y"]
     shape = shape_of(n, width, len(fn), 1)  # alignment is nothing that these kernels are compiled for
     products, stride = token_products(streams, grad_y, norm_weight, stats, shape)

@@ -12,16 +12,16 @@ from ...common.mixing_weights import comb_matrix, head_logits, load_parameters, 
 from ...common.ranges import Range
 from ...common.streams import weighted_sum
 from ...runtime import cdiv
-from ...target import store_block, widen
+from ...target import fresh, store_block, widen
 from ..gating import Gating, Results, inverse_rms_of, post_of
 from .project import load_projection
-from .tiles import BLOCK, Cut, cut, fresh, load_streams, load_tile, rows_of, share_range, store_tiles, vector_cut, zeros
+from .tiles import BLOCK, Cut, cut, load_streams, load_tile, rows_of, share_range, store_tiles, vector_cut, zeros
 
 # With a norm, a token of up to this many columns is one tile. More would overflow the Unified Buffer.
 WHOLE_TOKEN = 5120
 # The same for four 16-bit streams that need no mask, as models have them. The compiler just finds room for those.
 WHOLE_USUAL_TOKEN = 7168
-# Bytes of a tile of all streams that can be loaded at once.
+# Bytes of a tile of all streams that can be loaded and widened at once.
 STREAMS_ROOM = tl.constexpr(20 * 1024)
 
 
@@ -88,15 +88,23 @@ def _write_comb(
 
 @triton.jit
 def _collapsed(
-    x: tl.tensor, token: tl.tensor, tile: tl.tensor, pre: tl.tensor, lane: tl.tensor, CUT: tl.constexpr
+    x: tl.tensor,
+    token: tl.tensor,
+    tile: tl.tensor,
+    pre: tl.tensor,
+    lane: tl.tensor,
+    CUT: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of y before the norm. Where all streams do not fit on chip they come one by one, so tiles stay long."""
+    """A tile of y before the norm. Streams that take more than ROOM bytes come one by one, so tiles stay long."""
     N: tl.constexpr = pre.shape[0]
-    if N * CUT.SIZE * x.dtype.element_ty.primitive_bitwidth <= 8 * STREAMS_ROOM:
+    BYTES: tl.constexpr = N * CUT.SIZE * x.dtype.element_ty.primitive_bitwidth // 8
+    if BYTES <= ROOM:
         weights = ()
         for i in tl.static_range(N):
             weights += (extension.get_element(pre, (i, lane)),)
-        total = weighted_sum(rows_of(widen(load_streams(x, token, tile, N, CUT))), weights)
+        streams = load_streams(x, token, tile, N, CUT)
+        total = weighted_sum(rows_of(widen(streams) if BYTES <= STREAMS_ROOM else streams), weights)
     else:
         total = widen(load_tile(x, token * N, tile, CUT)) * extension.get_element(pre, (0, lane))
         for i in range(1, N):
@@ -128,28 +136,32 @@ def collapse_tokens(
     rows: Range,
     norm_eps: tl.tensor,
     CUT: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> None:
     """Write y for `rows`. With a norm, a token of several tiles is collapsed twice: first for its squares."""
     first, count = rows
     if norm_weight is None:
         for work in range(count * CUT.TILES):
             lane, tile = work // CUT.TILES, work % CUT.TILES
-            total = _collapsed(x, first + lane, tile, pre, lane, CUT)
+            total = _collapsed(x, first + lane, tile, pre, lane, CUT, ROOM)
             store_tiles(y, first + lane, tile, (fresh(total) if y.dtype.element_ty == tl.float32 else total,), CUT)
     elif CUT.TILES == 1:
         weight = widen(load_tile(norm_weight, 0, 0, CUT))
         for lane in range(count):
-            total = _collapsed(x, first + lane, 0, pre, lane, CUT)
+            total = _collapsed(x, first + lane, 0, pre, lane, CUT, ROOM)
             store_tiles(y, first + lane, 0, (_scaled(total * weight, _norm_factor(total * total, norm_eps, CUT)),), CUT)
     else:
         for lane in range(count):
             squares = zeros(CUT.SIZE)
             for tile in range(CUT.TILES):
-                total = _collapsed(x, first + lane, tile, pre, lane, CUT)
+                total = _collapsed(x, first + lane, tile, pre, lane, CUT, ROOM)
                 squares += total * total
             factor = _norm_factor(squares, norm_eps, CUT)
             for tile in range(CUT.TILES):
-                total, weight = _collapsed(x, first + lane, tile, pre, lane, CUT), load_tile(norm_weight, 0, tile, CUT)
+                total, weight = (
+                    _collapsed(x, first + lane, tile, pre, lane, CUT, ROOM),
+                    load_tile(norm_weight, 0, tile, CUT),
+                )
                 store_tiles(y, first + lane, tile, (_scaled(total * widen(weight), factor),), CUT)
 
 
@@ -190,7 +202,7 @@ def collapse_kernel(
 
     A program takes `share` tokens at a time, at most GROUP. It finds their weights with one token on each lane, then
     collapses them one by one. So `pre` never leaves the chip, and decoding needs no further launch. In the shifted
-    layer it goes to next_pre [tokens, N], and given_pre takes its place.
+    layer it goes to next_pre [tokens, N], and given_pre takes its place. There y is None if it has been found already.
 
     Sinkhorn takes as long for one token as for GROUP. So with few tokens it runs APART, on programs of its own.
     """
@@ -207,4 +219,5 @@ def collapse_kernel(
             _write_comb(mixes, scale, base, comb, rows, iters, eps, DEEPSEEK)
         if not helps:
             pre = _write_gates(mixes, inverse_rms, scale, base, given_pre, results, rows, gating, SHAPE)
-            collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT)
+            if y is not None:
+                collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT, STREAMS_ROOM)

@@ -9,14 +9,13 @@ from ...common.blocks import load_block
 from ...common.partials import sum_partials
 from ...common.streams import weighted_sum
 from ...runtime import Launch, cdiv, cores, empty, plan, programs
-from ...target import widen
+from ...target import fresh, widen
 from ..factors import find_collapse_factors
 from ..formulas import norm_backward
 from ..shape import Shape, shape_of
-from .collapse import collapse_cut, collapse_tokens
+from .collapse import STREAMS_ROOM, collapse_cut, collapse_tokens
 from .norm_products import token_products
 from .tiles import (
-    fresh,
     load_streams,
     load_table,
     load_tile,
@@ -51,7 +50,7 @@ def collapse_alone_kernel(
     for piece in range(tl.program_id(0), tl.cdiv(tokens, share), tl.num_programs(0)):
         rows = share_range(piece, tokens, share)
         pre = load_block(given_pre, N, rows, 1, N, SHARE).reshape(N, SHARE)
-        collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT)
+        collapse_tokens(x, norm_weight, y, pre, rows, norm_eps, CUT, STREAMS_ROOM)
 
 
 @triton.jit(do_not_specialize=["tokens", "share"])

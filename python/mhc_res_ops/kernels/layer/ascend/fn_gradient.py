@@ -10,10 +10,10 @@ from torch import Tensor
 from ...common.floats import load_scalar
 from ...common.ranges import Range, tile_range
 from ...runtime import Buffer, Launch, allocate, buffer, cdiv, cores, floor_pow2, plan, programs
-from ...target import dot
+from ...target import dot, fresh
 from ..shape import Shape
 from .operands import joined, parts_beside, split_grad_mixes_kernel
-from .tiles import FN_TILE, cut, fresh, load_operand, load_tile, store_tiles, zeros
+from .tiles import FN_TILE, cut, load_operand, load_tile, store_tiles, zeros
 
 # Float32 values in the cube's 128 KiB accumulator.
 ACCUMULATED = 32768

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...runtime import Buffer, Launch, allocate, buffer, cdiv, cores, empty, plan, programs
-from ..arguments import Gradients, Options, Sources, Weights, describe_outputs
+from ..arguments import Gradients, Options, Sources, Weights, describe_outputs, has_matrix
 from ..gating import gating_arguments
 from ..shape import shape_of
+from . import shifted
 from .collapse import collapse_cut, collapse_kernel
 from .operands import parts_beside, split_fn_kernel
 from .post import post_arguments, post_kernel
@@ -30,6 +31,7 @@ class _Plan(NamedTuple):
     project: Launch
     collapse: Launch
     has_matrix: bool
+    early_y: bool  # whether `project` finds y, and leaves only the weights to `collapse`
 
 
 def contiguous(tensors: Sources | Gradients) -> dict[str, Any]:
@@ -76,11 +78,23 @@ def _plan_pre(
     token_tiles = cdiv(tokens, slicing.TOKENS)
     slice_rows = token_tiles * slicing.TOKENS + group  # whole tiles are written, and whole groups are read
     grid = programs(token_tiles * slicing.SLICES, device, cube=True)
-    project = Launch(
-        project_kernel, grid, tokens=tokens, slice_rows=slice_rows, PARTS=parts, SLICING=slicing, CUT=steps
-    )
+    projection: dict[str, Any] = {
+        "tokens": tokens,
+        "slice_rows": slice_rows,
+        "PARTS": parts,
+        "SLICING": slicing,
+        "CUT": steps,
+    }
+    y_tiles = collapse_cut(n, width, dtype.itemsize, norm)
+    # In decoding, the collapse is already hidden behind Sinkhorn.
+    if early_y := options.shifted and not decode:
+        share = share_of(tokens, cores(device), shifted.SHARE.value)
+        collapsing: dict[str, Any] = {"share": share, "norm_eps": float(options.norm_eps), "N": n, "Y_CUT": y_tiles}
+        project = Launch(shifted.project_and_collapse_kernel, cores(device) // 2, **projection, **collapsing)
+    else:
+        project = Launch(project_kernel, grid, **projection)
 
-    helpers = cdiv(tokens, group) if (apart := decode and fn_rows > 2 * n) else 0
+    helpers = cdiv(tokens, group) if (apart := decode and has_matrix(n, fn_rows)) else 0
     share = share_of(tokens, max(cores(device) - helpers, 1), group)
     collapse = Launch(
         collapse_kernel,
@@ -94,7 +108,7 @@ def _plan_pre(
         SHAPE=shape,
         PARTS=parts,
         SLICING=slicing,
-        CUT=collapse_cut(n, width, dtype.itemsize, norm),
+        CUT=None if early_y else y_tiles,
         GROUP=group,
         APART=apart,
         DEEPSEEK=options.convention == "deepseek",
@@ -107,7 +121,9 @@ def _plan_pre(
         ((slicing.SLICES, slice_rows, parts.lines), torch.float32),
         ((slicing.SLICES, slice_rows, slicing.squares_stride), torch.float32),
     )
-    return _Plan([each and buffer(*each) for each in described], first, project, collapse, fn_rows > 2 * n)
+    return _Plan(
+        [each and buffer(*each) for each in described], first, project, collapse, has_matrix(n, fn_rows), early_y
+    )
 
 
 def post(sources: Sources) -> Tensor:
@@ -129,18 +145,18 @@ def pre(sources: Sources, weights: Weights, options: Options, given_pre: Tensor 
     else:
         launches.first.run(out=out, fn=fn, fn_parts=fn_parts, units=units, **inputs)
     streams = inputs["x"] if sources.f is None else out
-    launches.project.run(x=streams, fn_parts=fn_parts, products=products, squares=squares)
+    for_y = {"x": streams, "norm_weight": norm_weight, "y": y}
+    early, late = ({**for_y, "given_pre": given_pre}, {}) if launches.early_y else ({"x": streams}, for_y)
+    launches.project.run(fn_parts=fn_parts, products=products, squares=squares, **early)
     launches.collapse.run(
-        x=streams,
+        **late,
         given_pre=given_pre,
         products=products,
         squares=squares,
         units=units,
         scale=scale,
         base=base,
-        norm_weight=norm_weight,
         stats=stats,
-        y=y,
         next_pre=next_pre,
         post=next_post,
         comb=next_comb if launches.has_matrix else None,

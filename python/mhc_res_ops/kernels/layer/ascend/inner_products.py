@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...common.ranges import Range, tile_range
 from ...runtime import Launch, cdiv, empty, plan, programs
-from ...target import dot
-from .tiles import BLOCK, cut, fresh, load_operand, step_size, zeros
+from ...target import dot, fresh
+from .tiles import BLOCK, cut, load_operand, step_size, zeros
 
 # Tokens whose blocks a vector core gathers at a time.
 GATHERED = tl.constexpr(32)

@@ -9,13 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...common.ranges import Range
-from ...common.streams import weighted_sum
 from ...runtime import Launch, cdiv, cores, empty, plan, programs
-from ...target import widen
+from ...target import fresh, widen
 from ..shape import Shape
 from .inner_products import products_with_grad_y
 from .tiles import (
-    fresh,
+    collapsed,
     load_streams,
     load_table,
     load_tile,
@@ -60,7 +59,7 @@ def norm_products_kernel(
             for tile in range(CUT.TILES):
                 streams = widen(load_streams(x, token, tile, N, CUT))
                 grad = widen(load_tile(grad_y, token, tile, CUT)) * widen(load_tile(norm_weight, 0, tile, CUT))
-                y = weighted_sum(rows_of(streams), pre)
+                y = collapsed(rows_of(streams), pre)
                 with_grad += tl.sum(streams * grad[None, :], 1)
                 with_y += tl.sum(streams * y[None, :], 1)
             at = products + token * (2 * N) + tl.arange(0, N)

@@ -18,17 +18,17 @@ from triton.language.extra.cann import extension
 
 from ...common.products import parts_of
 from ...common.ranges import Range, tile_range
-from ...common.streams import weighted_sum
 from ...runtime import INTERPRETED, Buffer, Launch, allocate, buffer, cdiv, empty, plan, programs
-from ...target import dot, widen
+from ...target import dot, fresh, widen
 from ..arguments import Sources
 from ..formulas import norm_backward, pre_backward
 from ..shape import Shape
 from .inner_products import Pairing, gather_products, load_rows, source_pairings, store_products
 from .post import load_post, post_backward, post_weights
 from .tiles import (
+    VECTOR_CORES,
     Cut,
-    fresh,
+    collapsed,
     load_operand,
     load_streams,
     load_table,
@@ -46,8 +46,6 @@ from .tiles import (
 TOKENS = tl.constexpr(32)
 # The cube takes a tile in this many steps, so that two results fit its accumulator.
 STEPS = tl.constexpr(4)
-# Beside each cube core.
-VECTOR_CORES = tl.constexpr(2)
 # Bytes of the 192 KiB Unified Buffer for the tiles. The rest is for the tokens' weights.
 ROOM = 176 * 1024
 
@@ -158,7 +156,7 @@ def _write_gradients(
                     scalar_at(of_factors, factors + FACTORS.of_dy),
                     scalar_at(of_factors, factors + FACTORS.of_y),
                 )
-                grad, share = norm_backward(weighted_sum(x, pre), grad, weight, of_dy, of_y)
+                grad, share = norm_backward(collapsed(x, pre), grad, weight, of_dy, of_y)
                 norm_share += share
             grads = pre_backward(x, pre, grad, rows_of(rest), scalar_at(of_factors, factors + FACTORS.of_x))
             if FUSED is None:

@@ -20,6 +20,8 @@ WAIT = 512
 FN_TILE = 2048
 # Float32 values in a 32-byte block. The vector cores copy a matrix value by value unless its rows start on blocks.
 BLOCK = tl.constexpr(8)
+# Beside each cube core.
+VECTOR_CORES = tl.constexpr(2)
 # Bytes of the cube's 512 KiB L1 buffer for the operands of one step. It holds two steps, so that copies run ahead.
 CUBE_ROOM = 192 * 1024
 # Columns of such a step, at most. Longer copies are no faster, and the first would keep the cube waiting longer.
@@ -75,12 +77,6 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr = None) -> tl.tensor:
 
 
 @triton.jit
-def fresh(total: tl.tensor) -> tl.tensor:
-    """A sum that a loop has carried, in a new buffer. Stored directly, it would be copied one value at a time."""
-    return total * tl.minimum(tl.num_programs(0), 1).to(tl.float32)  # a one that the compiler cannot drop
-
-
-@triton.jit
 def load_tile(x: tl.tensor, row: tl.tensor, tile: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
     """A tile of one row of x [rows, CUT.LENGTH], with zeros past the row's end."""
     column = tile * CUT.SIZE + tl.arange(0, CUT.SIZE)
@@ -104,6 +100,18 @@ def rows_of(matrix: tl.tensor) -> tl.tuple:
     for row in tl.static_range(matrix.shape[0]):
         rows += (extension.extract_slice(flat, [row * SIZE], [SIZE], [1]),)
     return rows
+
+
+@triton.jit
+def collapsed(streams: tl.tuple, pre: tl.tuple) -> tl.tensor:
+    """`weighted_sum` of float32 tiles with all products first, which takes more buffers and fewer waits."""
+    terms = ()
+    for i in tl.static_range(len(streams)):
+        terms += (streams[i] * pre[i],)
+    total = terms[0]
+    for i in tl.static_range(1, len(terms)):
+        total += terms[i]
+    return total
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from .backward_plan import plan_streams
 from .inner_products import plan_inner_products
 from .inputs import GradientStrides, as_streams, readable
 
+BACKWARD_READS_OUT = False  # the kernels find x' again in registers
 _NOTHING = buffer((0,), torch.float32)
 
 
@@ -23,7 +24,7 @@ def _joined(of_runs: list[Tensor], n: int) -> Tensor:
 
 
 def backward(
-    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None
+    grads: Gradients, sources: Sources, weights: Weights, options: Options, stats: Tensor | None, out: Tensor | None
 ) -> PackedGradients:
     x, f, x_shape = sources.x, sources.f, sources.x.shape
     weights = weights.contiguous()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...nvidia import handover
 from ...runtime import INTERPRETED, Buffer, Launch, allocate, buffer, cdiv, ceil_pow2, cores, empty, plan, programs
-from ..arguments import Options, Sources, Weights, describe_outputs
+from ..arguments import Options, Sources, Weights, describe_outputs, has_matrix
 from ..gating import gating_arguments
 from ..shape import Shape
 from .collapse import Spanning, collapse_kernel
@@ -174,7 +174,7 @@ def _plan(
         buffers=[each and buffer(*each) for each in described],
         prepare=None if decode else plan_preparation(device, dtype, shape, slicing, fn_rows, batches),
         chunks=[chunk(first_tile) for first_tile in range(0, all_tiles, chunk_tiles)],
-        has_matrix=fn_rows > 2 * n,
+        has_matrix=has_matrix(n, fn_rows),
     )
 
 

@@ -42,6 +42,7 @@ _TO_LLVM = [
     "--convert-cf-to-llvm",
     "--convert-func-to-llvm",
     "--reconcile-unrealized-casts",
+    "--cse",  # which halves the time that LLVM takes to read the result
 ]
 # Lines that mean nothing on the host, where a program is one thread.
 _CHIP_ONLY = re.compile(r"^\s*(annotation\.mark |gpu\.barrier|func\.func private @triton_gather).*\n", re.M)

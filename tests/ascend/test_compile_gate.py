@@ -5,12 +5,17 @@ import re
 import pytest
 import torch
 
+import mhc_res_ops
 import planted_kernels
 from ascend.compile_gate import faults
+from ascend.on_cpu import compiled_for_ascend
 from ascend.vendor_compiler import CHIPS, MAIN_CHIP, back_end, front_end, target
+from mhc_res_ops.kernels.sinkhorn.spread.launches import WIDTHS
 from plans.any_chip import *  # noqa: F403
+from plans.call import Call
 from plans.cover import Depth, cover, launches, shards
 from plans.survey import FAMILIES, REAL
+from plans.values import misses
 from recording import record
 
 WEIGHTS = "each weight is read once a tile, as the scalar operand of a vector multiply"
@@ -32,6 +37,7 @@ SCALAR_WORK = {
     "post_backward_kernel": {"scalar buffer access": WEIGHTS},
     "split_fn_kernel": {"scalar buffer access": UNIT},
     "collapse_kernel": {"scalar read": GROUPS, "scalar read in a loop": GROUPS, "scalar buffer access": WEIGHTS},
+    "project_and_collapse_kernel": {"scalar buffer access": WEIGHTS},
     "collapse_alone_kernel": {"scalar buffer access": WEIGHTS},
     "collapse_gradients_kernel": {"scalar buffer access": WEIGHTS},
     "norm_products_kernel": {"scalar buffer access": WEIGHTS},
@@ -51,6 +57,7 @@ SCALAR_WORK = {
         "scalar buffer access": ORDER,
     },
 }
+LONE_ROW = "a panel of Sinkhorn's longest rows holds just one, whose sum and potential are scalars"
 WIDENED = "a float16 scale or weight is widened in the buffer where it is read, and a single stream's base is put there"
 # What the 950's compiler adds to that.
 SCALAR_WORK_ON_950 = {
@@ -65,11 +72,13 @@ def chip_target():
 
 
 def faults_of(chip, recorded):
-    def allowed(name):
-        return SCALAR_WORK.get(name, {}) | (SCALAR_WORK_ON_950.get(name, {}) if "950" in chip else {})
+    def allowed(launch):
+        if "Panel(ROWS=1," in str(launch):
+            return {"scalar buffer access": LONE_ROW}
+        return SCALAR_WORK.get(launch.name, {}) | (SCALAR_WORK_ON_950.get(launch.name, {}) if "950" in chip else {})
 
     assert recorded
-    return {str(launch): found for launch in recorded if (found := faults(chip, launch, allowed(launch.name)))}
+    return {str(launch): found for launch in recorded if (found := faults(chip, launch, allowed(launch)))}
 
 
 def faults_of_cover(chip, family, depth, shard=slice(None)):
@@ -105,6 +114,18 @@ def test_each_kernel_compiles_for_the_950(family):
 @pytest.mark.parametrize(("family", "depth", "shard"), shards(Depth.LAYOUTS))
 def test_every_layout_compiles_for_the_other_chips(family, depth, shard, chip):
     assert faults_of_cover(chip, family, depth, shard) == {}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("width", WIDTHS)
+def test_each_width_of_sinkhorns_panels_compiles_and_is_right(width):
+    """The cover takes them for one layout. The widest two also serve rows of several spans."""
+    sizes = [(max(2**15 // width, 259), width - 1), *[(5, 2 * width - 1)] * (width in WIDTHS[-2:])]
+    calls = [Call("sinkhorn", 1, torch.float32, {"rows": m, "columns": n}, {"iters": 3}) for m, n in sizes]
+    for chip in CHIPS:
+        assert faults_of(chip, launches(calls, target(chip), CHIPS[chip])) == {}
+    with compiled_for_ascend(), mhc_res_ops.backend("triton"):
+        assert not [miss for call in calls for miss in misses(call, torch.device("cpu"))]
 
 
 @pytest.mark.exhaustive

@@ -122,6 +122,10 @@ def _layer_large():
         yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 2560}, norm=True)
         yield Call("hc_shifted_post_pre", 131, BF16, {"n": 4, "width": 5120}, norm=True)
         yield Call("hc_post_pre", 131, BF16, {"n": 4, "width": 6144} | _NO_MATRIX, norm=True)
+        yield Call("hc_shifted_pre", 1701, BF16, {"n": 4, "width": 296}, norm=True, used=())
+        for n, width in (1, 1), (2, 5924):
+            yield Call("hc_shifted_pre", 131, F32, {"n": n, "width": width}, norm=True, used=())
+        yield Call("hc_shifted_pre", 131, BF16, {"n": 4, "width": 4096}, used=())
         yield Call("hc_collapse", 12803, BF16, {"n": 2, "width": 24}, norm=True)
         yield Call("hc_collapse", 3, BF16, {"n": 4, "width": 5120}, norm=True)
         yield Call("hc_collapse", 3, F32, {"n": 8, "width": 20479}, norm=True)
@@ -167,6 +171,15 @@ def _sinkhorn_grid():
         tokens = 37 if rows * columns <= 256 else 3
         yield Call("sinkhorn", tokens, dtype, {"rows": rows, "columns": columns}, {"iters": 3})
     yield Call("sinkhorn", 1, F32, {"rows": 4, "columns": 4}, {"iters": 1})
+    # Matrices that are spread over the chip. All kernels of a call are compiled for its dtype and its width.
+    for rows, columns in (
+        (300, 3),
+        (300, 1),
+        (1, 257),
+        *((5 if width > 256 else 257, width + 1) for width in (2**k for k in range(3, 14))),
+    ):
+        yield Call("sinkhorn", 2, F32, {"rows": rows, "columns": columns}, {"iters": 3})
+    yield from (Call("sinkhorn", 1, dtype, {"rows": 300, "columns": 3}, {"iters": 1}) for dtype in DTYPES)
 
 
 def _sinkhorn_large():
@@ -174,10 +187,14 @@ def _sinkhorn_large():
         yield Call("sinkhorn", tokens, F32, {"rows": rows, "columns": columns}, {"iters": 2})
     for rows, columns in (4, 4), (12, 20), (130, 140):  # more iterations than the backward keeps at once
         yield Call("sinkhorn", 2, F32, {"rows": rows, "columns": columns}, {"iters": 35})
+    for tokens, rows, columns in (51 if ASCEND else 150, 1100, 3), (5 if ASCEND else 40, 70, 8193):
+        yield Call("sinkhorn", tokens, F32, {"rows": rows, "columns": columns}, {"iters": 2})
+    yield Call("sinkhorn", 4099, F32, {"rows": 257, "columns": 2}, {"iters": 1})  # two chunks
 
 
 def _sinkhorn_random(random):
-    sizes = {"rows": _between(random, 1, 256), "columns": _between(random, 1, 256)}
+    most = random.choice([256, 256, 2**14])
+    sizes = {"rows": _between(random, 1, most), "columns": _between(random, 1, most)}
     return Call("sinkhorn", _tokens(random, 16, *sizes.values()), random.choice(DTYPES), sizes)
 
 
@@ -234,14 +251,18 @@ def _svd_large():
         if ASCEND
         else [(70001, 4, 3), (600, 600, 3), (300, 130, 100), (1, 1024, 1024)]
     )
-    for tokens, rows, columns in *many, (1, 40001, 3), (1, 5, 40001), (2, 4200, 21), (1, 2100, 66):
+    for tokens, rows, columns in *many, (1, 40001, 3), (1, 5, 40001), (1, 1, 40001), (2, 4200, 21), (1, 2100, 66):
         yield Call("svd", tokens, F32, {"rows": rows, "columns": columns})
+    for rows, columns in (20, 4200), (784, 296):
+        yield Call("svd_lowrank", 1, F32, {"rows": rows, "columns": columns, "rank": 6}, {"iters": 1})
 
 
 def _svd_random(random):
     sides = random.sample([_between(random, 1, 1024), _between(random, 1, 2**14)], 2)
     sizes = dict(zip(["rows", "columns"], sides, strict=True))
-    return Call(random.choice(["svd", "svdvals"]), _tokens(random, 256, *sides), random.choice(DTYPES), sizes)
+    op = random.choice(["svd", "svdvals", "svd_lowrank"])  # the last must have no plan of its own
+    rank = {"rank": _between(random, 1, min(sides))} if op == "svd_lowrank" else {}
+    return Call(op, _tokens(random, 256, *sides), random.choice(DTYPES), sizes | rank)
 
 
 FAMILIES = {
@@ -275,6 +296,7 @@ REAL = [
     ),
     Call("hc_split_sinkhorn", 262144, F32, {"n": 4}),
     Call("sinkhorn", 2**22, F32, {"rows": 32, "columns": 32}),
+    Call("sinkhorn", 1, F32, {"rows": 2**19 + 1, "columns": 4096}),
     Call("hash_topk", 2**23 + 1, BF16, {"experts": 256, "k": 6}),
     Call("mhc_res", 4096, BF16, {"batch": 2, "n": 4, "width": 4096}),
     Call("mhc_res", 2**16 + 1, BF16, {"batch": 1, "n": 4, "width": 2**15}),

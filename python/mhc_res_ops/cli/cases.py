@@ -100,6 +100,9 @@ SCHEDULES = {
         Case("several to a tile", 301, _F32, {"rows": 9, "columns": 12}),
         Case("on chip", 5, _F32, {"rows": 32, "columns": 64}),
         Case("in panels", 3, _F32, {"rows": 250, "columns": 201}),
+        Case("spread", 2, _F32, {"rows": 300, "columns": 260}),
+        Case("spread, long rows", 1, _F32, {"rows": 9, "columns": 4500}),
+        Case("spread, in chunks", 4099, _F32, {"rows": 257, "columns": 2}, {"iters": 2}),
     ],
     "hash_topk": [
         Case("many tokens", 20011, _F32),
@@ -107,4 +110,5 @@ SCHEDULES = {
     ],
     "svd": _MATRICES,
     "svdvals": [*_MATRICES, Case("in large blocks", 2, _F32, {"rows": 200, "columns": 120, "spaced": True})],
+    "svd_lowrank": [Case("range finder", 2, _F32, {"rows": 130, "columns": 24, "spaced": True, "rank": 4})],
 }

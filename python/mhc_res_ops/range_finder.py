@@ -1,6 +1,6 @@
 """The steps of `svd_lowrank` that the reference and the kernels share, in plain PyTorch.
 
-For a wide matrix A, it starts from a random sketch, and takes 2 * iters + 1 steps:
+For a tall matrix A, it starts from a random sketch, and takes 2 * iters + 1 steps:
 
     basis = orthonormal columns that span A @ basis, in even steps, or A^T @ basis, in odd ones
 
@@ -22,7 +22,7 @@ _NOISE_ULPS = 8
 
 def is_turned(x: Tensor) -> bool:
     """Whether A is the transpose of `x`."""
-    return x.shape[-2] >= x.shape[-1]
+    return x.shape[-2] < x.shape[-1]
 
 
 def normalised(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -58,15 +58,15 @@ def inverse_values(s: Tensor, rank: int, iters: int) -> Tensor:
     return s.reciprocal().masked_fill(s <= weak, 0)
 
 
-def signs_of(u: Tensor) -> Tensor:
-    """[..., 1, rank]: what makes the largest entry of each column of `u` positive."""
-    u = u.detach()
-    return torch.ones_like(u[..., :1, :]).masked_fill(u.amax(-2, keepdim=True) < -u.amin(-2, keepdim=True), -1)
+def signs_of(vectors: Tensor) -> Tensor:
+    """[..., 1, columns]: what makes the largest entry of each column positive."""
+    most, least = vectors.detach().amax(-2, keepdim=True), vectors.detach().amin(-2, keepdim=True)
+    return torch.ones_like(most).masked_fill(most < -least, -1)
 
 
 def results(x: Tensor, u: Tensor, s: Tensor, vh: Tensor, peak: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The factors of `x` from those of A, signed as `svd` signs them."""
-    signs = signs_of(u)
+    signs = signs_of(vh.mT)
     u, s, vh = u * signs, s * peak[..., 0], vh * signs.mT
     factors = (vh.mT, s, u.mT) if is_turned(x) else (u, s, vh)
     u, s, vh = (factor.to(x.dtype, copy=True, memory_format=torch.contiguous_format) for factor in factors)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import mhc_res_ops
@@ -107,6 +108,22 @@ def test_the_backward_finds_the_streams_again_only_if_it_must(function, posts):
         first = torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
     assert [call.args[0].__name__ for call in run.call_args_list].count("post_kernel") == posts
     torch.testing.assert_close(first, torch.autograd.grad(outputs, leaves, grads), rtol=0, atol=0)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_a_dtensor_of_the_streams_may_be_changed_in_place(mesh):
+    """PyTorch does not count such a change on the local tensor."""
+    leaves = placed(sample(21)[:-1], "cpu")
+    outputs = [y.to_local() for y in _changed_in_place(*(DTensor.from_local(x, mesh) for x in leaves))]
+    grads = random_grads(outputs)
+    torch.testing.assert_close(gradients(outputs, leaves, grads), gradients(hc_post_pre(*leaves), leaves, grads))
 
 
 @pytest.mark.parametrize("function", [hc_post_pre, _checkpointed])

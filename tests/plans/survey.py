@@ -253,8 +253,8 @@ def _svd_large():
     )
     for tokens, rows, columns in *many, (1, 40001, 3), (1, 5, 40001), (1, 1, 40001), (2, 4200, 21), (1, 2100, 66):
         yield Call("svd", tokens, F32, {"rows": rows, "columns": columns})
-    for rows, columns in (20, 4200), (784, 296):
-        yield Call("svd_lowrank", 1, F32, {"rows": rows, "columns": columns, "rank": 6}, {"iters": 1})
+    for rows, columns, rank in (20, 4200, 6), (130, 90, 60):
+        yield Call("svd_lowrank", 1, F32, {"rows": rows, "columns": columns, "rank": rank}, {"iters": 1})
 
 
 def _svd_random(random):

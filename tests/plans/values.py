@@ -66,11 +66,13 @@ def misses(call, device):
     with device:
         arguments = call.sample()
     if call.op.startswith("svd"):
-        arguments = [_decomposable(*arguments)]
+        arguments[0] = _decomposable(arguments[0])
     ours, exact = call.viewed(placed(arguments, device)), placed(arguments, device, torch.float64)
     outputs = call.ours(*ours)
-    # The reference's own SVD is slow on a GPU.
-    expected = [y.to(device) for y in call.exact(*(x.cpu() for x in exact))] if "svd" in call.op else call.exact(*exact)
+    if call.op.startswith("svd"):  # the reference's own is slow on a GPU
+        expected = [y.to(device) for y in call.exact(exact[0].cpu(), *exact[1:])]
+    else:
+        expected = call.exact(*exact)
     of_values, of_gradients = call.entry.tolerance
     found = []
     if call.op.startswith("svd"):

@@ -162,15 +162,19 @@ def register(definition: Definition) -> Function:
     _implement(definition.kernel, with_autograd, "Autograd")
     _implement(definition.kernel, with_node, BEFORE_TRANSFORMS)
 
+    def through_dispatcher(*arguments: Any) -> Any:
+        if is_left_to_pytorch(arguments):  # a compiled graph's own tangents show only here, while Dynamo traces it
+            return definition.run_reference(definition.named(arguments))
+        return op(*arguments)
+
     def call(*arguments: Any) -> Any:
         inputs = arguments[:tensors]
         if is_plain_eager(inputs):
             return eager.apply(*arguments) if _needs_node(inputs) else run(*arguments)
         if any(dtensor.is_dtensor(x) for x in inputs):
-            return dtensor.on_shards(definition, call, definition.named(arguments))
-        if is_left_to_pytorch(arguments):  # a compiled graph's own tangents show only here, while Dynamo traces it
-            return definition.run_reference(definition.named(arguments))
-        return op(*arguments)
+            # An eager node may hold an output, and would not notice a change that is made through a DTensor.
+            return dtensor.on_shards(definition, through_dispatcher, definition.named(arguments))
+        return through_dispatcher(*arguments)
 
     return call
 

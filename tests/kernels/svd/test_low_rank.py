@@ -56,7 +56,7 @@ def test_any_finite_matrix_has_orthonormal_factors(backend):
     assert (s.diff() <= 0).all()
     assert (vh.amax(-1) >= -vh.amin(-1)).all()
     exact = x.cpu().double()
-    assert ((exact @ vh.mT - u * s[:, None]).norm(dim=(1, 2)) <= 2e-5 * exact.norm(dim=(1, 2))).all()
+    assert ((u.mT @ exact - s[..., None] * vh).norm(dim=(1, 2)) <= 2e-5 * exact.norm(dim=(1, 2))).all()
 
 
 def test_a_matrix_of_that_rank_comes_back_with_its_gradient(backend):

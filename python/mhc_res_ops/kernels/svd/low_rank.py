@@ -75,7 +75,7 @@ def backward(
     leading = small.u[..., :rank].contiguous()
 
     # A is x / peak, and S is multiplied by the peak again. So only the vectors' gradients are divided by it.
-    factor = range_finder.signs_of(_product(basis, leading)) / peak
+    factor = range_finder.signs_of(small.vh[..., :rank, :].mT) / peak
     grad_u, grad_vh = (grad_vh, grad_u) if turned else (grad_u, grad_vh)
     grad_u, grad_vh = _scaled(grad_u, factor, turned), _scaled(grad_vh, factor.mT, turned)
     grads = (

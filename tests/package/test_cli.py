@@ -18,9 +18,9 @@ CRASHES = """
 import os, sys, torch, mhc_res_ops
 from mhc_res_ops.__main__ import main
 
-def spoil_the_process(*arguments, sinkhorn=mhc_res_ops.sinkhorn):
+def spoil_the_process(*arguments, sinkhorn=mhc_res_ops.sinkhorn, **options):
     if arguments[0].dtype != torch.float16:
-        return sinkhorn(*arguments)
+        return sinkhorn(*arguments, **options)
     del mhc_res_ops.sinkhorn, mhc_res_ops.hash_topk
     raise RuntimeError("planted\\nfault")
 

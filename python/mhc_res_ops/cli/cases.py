@@ -110,5 +110,5 @@ SCHEDULES = {
     ],
     "svd": _MATRICES,
     "svdvals": [*_MATRICES, Case("in large blocks", 2, _F32, {"rows": 200, "columns": 120, "spaced": True})],
-    "svd_lowrank": [Case("range finder", 2, _F32, {"rows": 130, "columns": 24, "spaced": True, "rank": 4})],
+    "svd_lowrank": [Case("range finder", 2, _F32, {"rows": 800, "columns": 24, "spaced": True, "rank": 4})],
 }

@@ -38,7 +38,7 @@ def test_mhc_res_gives_the_gradient_of_a_plain_one():
     assert torch.equal(found.cpu(), mhc_res_ops.mhc_res_einsum(grad, h_res.T))
 
 
-@pytest.mark.parametrize("name", sorted(set(ENTRIES) - {"svd", "svdvals"}))  # whose forward needs built-in kernels
+@pytest.mark.parametrize("name", [name for name in ENTRIES if "svd" not in name])  # those need built-in kernels
 def test_kernels_read_the_plain_gradients(name):
     def note(launch, *tensors, **named):
         read.update(x.data_ptr() for x in (*tensors, *named.values()) if x is not None)

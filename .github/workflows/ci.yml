@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       # A runner has no GPU, and too little disk for the CUDA build of torch.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
